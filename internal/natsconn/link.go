@@ -1,0 +1,229 @@
+package natsconn
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+)
+
+const (
+	// A silent peer is given up after pingInterval * (missedPings + 1).
+	pingInterval = time.Second
+	missedPings  = 2
+	dialTimeout  = 2 * time.Second
+	// RequestTimeout bounds a call to the JetStream API.
+	RequestTimeout = 3 * time.Second
+	maxDenied      = 1024
+)
+
+// Link keeps one connection to NATS and replaces it, on demand, once it is lost.
+//
+// The client's own reconnection is off. It would buffer publishes and send them
+// after they were reported as failed, keep old secrets, and hide why it cannot
+// connect. Here a connection lives once, and its end fails all that waits on it.
+type Link struct {
+	options func() ([]nats.Option, error)
+	servers []string
+
+	turn       chan struct{} // Held to read or write the fields below.
+	conn       *Conn
+	discovered []string
+	failure    error
+	failedAt   time.Time
+	closed     bool
+}
+
+// NewLink returns a link that has not connected yet.
+func NewLink[S Secret](c Config[S]) *Link {
+	return &Link{servers: c.Servers, turn: make(chan struct{}, 1), options: func() ([]nats.Option, error) {
+		login, err := c.login()
+		options := []nats.Option{login}
+		if c.TLS != nil {
+			options = append(options, nats.Secure(c.TLS.Clone()))
+		}
+		if c.InboxPrefix != "" {
+			options = append(options, nats.CustomInboxPrefix(c.InboxPrefix))
+		}
+		return options, err
+	}}
+}
+
+// Conn returns the live connection, and makes one if there is none.
+func (l *Link) Conn(ctx context.Context) (*Conn, error) {
+	asked := time.Now()
+	select {
+	case l.turn <- struct{}{}:
+		defer func() { <-l.turn }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	switch {
+	case l.closed:
+		return nil, nats.ErrConnectionClosed
+	case l.conn != nil && !l.conn.IsClosed():
+		return l.conn, nil
+	case l.failedAt.After(asked):
+		// Those who queued behind a failed attempt share its result.
+		return nil, l.failure
+	}
+	if l.conn != nil {
+		l.discovered = l.conn.DiscoveredServers()
+	}
+	conn, err := l.dial(ctx)
+	if err != nil {
+		err = fmt.Errorf("connect to NATS at %s: %w", strings.Join(l.servers, ", "), err)
+		if ctx.Err() == nil {
+			l.failure, l.failedAt = err, time.Now()
+		}
+		return nil, err
+	}
+	l.conn = conn
+	return conn, nil
+}
+
+func (l *Link) dial(ctx context.Context) (*Conn, error) {
+	options, err := l.options()
+	if err != nil {
+		return nil, err
+	}
+	conn := &Conn{lost: make(chan struct{}), denial: make(chan struct{})}
+	dialer := &dialer{ctx: ctx}
+	defer dialer.release()
+	conn.Conn, err = nats.Connect(strings.Join(slices.Concat(l.servers, l.discovered), ","), append(options,
+		nats.Name("postern relay"),
+		nats.NoReconnect(),
+		nats.Timeout(dialTimeout),
+		nats.SetCustomDialer(dialer),
+		nats.SkipHostLookup(),
+		nats.PingInterval(pingInterval),
+		nats.MaxPingsOutstanding(missedPings),
+		// A blocked write holds the lock that the ping timer needs.
+		nats.FlusherTimeout(pingInterval*(missedPings+1)),
+		nats.ReconnectOnFlusherError(),
+		nats.ClosedHandler(func(*nats.Conn) { close(conn.lost) }),
+		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { conn.noteDenial(err) }),
+	)...)
+	if errors.Is(err, nats.ErrNoServers) && dialer.err != nil {
+		err = dialer.err
+	}
+	if err != nil {
+		return nil, err
+	}
+	if conn.JetStream, err = jetstream.New(conn.Conn, jetstream.WithDefaultTimeout(RequestTimeout)); err != nil {
+		conn.Close()
+		return nil, err
+	}
+	return conn, nil
+}
+
+// Close ends the connection for good.
+func (l *Link) Close() {
+	l.turn <- struct{}{}
+	defer func() { <-l.turn }()
+	l.closed = true
+	if l.conn != nil {
+		l.conn.Close()
+	}
+}
+
+// dialer lets a context cut a handshake short, and keeps the dial's error,
+// which the client replaces by "no servers available".
+type dialer struct {
+	ctx   context.Context
+	err   error
+	stops []func() bool
+}
+
+func (d *dialer) Dial(network, address string) (net.Conn, error) {
+	conn, err := (&net.Dialer{Timeout: dialTimeout}).DialContext(d.ctx, network, address)
+	if err != nil {
+		d.err = err
+		return nil, err
+	}
+	d.stops = append(d.stops, context.AfterFunc(d.ctx, func() { _ = conn.Close() }))
+	return conn, nil
+}
+
+func (d *dialer) release() {
+	for _, stop := range d.stops {
+		stop()
+	}
+}
+
+// Conn is one connection, which is never resumed.
+type Conn struct {
+	*nats.Conn
+	JetStream jetstream.JetStream
+	lost      chan struct{}
+
+	mu     sync.Mutex
+	denied map[string]time.Time
+	denial chan struct{}
+}
+
+// Lost is closed when the connection has ended.
+func (c *Conn) Lost() <-chan struct{} { return c.lost }
+
+// LostError says why the connection ended.
+func (c *Conn) LostError() error {
+	err := c.LastError()
+	if err == nil {
+		err = nats.ErrConnectionClosed
+	}
+	return fmt.Errorf("lost the connection to NATS: %w", err)
+}
+
+// Explain adds the likely cause to the timeout of a request: the server reports
+// a missing permission only apart from the request.
+func (c *Conn) Explain(err error) error {
+	if last := c.LastError(); errors.Is(err, context.DeadlineExceeded) && errors.Is(last, nats.ErrPermissionViolation) {
+		return last
+	}
+	return err
+}
+
+var deniedPublish = regexp.MustCompile(`(?i)for Publish to ("\S+")`)
+
+func (c *Conn) noteDenial(err error) {
+	match := deniedPublish.FindStringSubmatch(err.Error())
+	if match == nil {
+		return
+	}
+	subject, err := strconv.Unquote(match[1])
+	if err != nil {
+		return
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.denied == nil || len(c.denied) >= maxDenied {
+		c.denied = map[string]time.Time{}
+	}
+	c.denied[subject] = time.Now()
+	close(c.denial)
+	c.denial = make(chan struct{})
+}
+
+// Denial returns a channel that is closed when the server next refuses a
+// publish for lack of permission. Such a publish gets no reply.
+func (c *Conn) Denial() <-chan struct{} {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.denial
+}
+
+// Denied reports whether a publish to subject has been refused since then.
+func (c *Conn) Denied(subject string, since time.Time) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return !c.denied[subject].Before(since)
+}

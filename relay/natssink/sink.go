@@ -1,0 +1,213 @@
+// Package natssink stores messages in NATS JetStream.
+//
+// A message is stored when its stream has acknowledged it. Its Nats-Msg-Id is
+// made of its origin and id, so the stream drops a redelivery that arrives
+// within its duplicate window.
+//
+// JetStream can refuse one message and store the next, so only one message per
+// key awaits its acknowledgement at a time.
+package natssink
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/postern-outbox/postern/internal/nametemplate"
+	"github.com/postern-outbox/postern/internal/natsconn"
+	"github.com/postern-outbox/postern/internal/sinkurl"
+	"github.com/postern-outbox/postern/relay"
+)
+
+// Sink is a [relay.Sink] for JetStream.
+type Sink struct {
+	config  Config
+	subject nametemplate.Template
+	link    *natsconn.Link
+	// expected is the value of the header that names the stream, or nil.
+	expected []string
+
+	mu   sync.Mutex
+	idle []*mailbox
+	// created holds the origins whose stream is known to exist.
+	created map[string]bool
+}
+
+// New checks the configuration and returns a sink, which connects when it is
+// first used.
+func New(config Config) (*Sink, error) {
+	if err := config.validate(); err != nil {
+		return nil, err
+	}
+	subject, err := nametemplate.Parse(config.Subject)
+	if fixed, ok := subject.Fixed(); ok {
+		err = checkSubject(fixed)
+	}
+	if err != nil {
+		return nil, &sinkurl.ParamError{Name: "subject", Problem: "is not valid: " + err.Error()}
+	}
+	s := &Sink{
+		config:  config.withDefaults(),
+		subject: subject,
+		link:    natsconn.NewLink(natsconn.Config[relay.Secret](config.NATS)),
+		created: map[string]bool{},
+	}
+	if config.Stream != "" {
+		s.expected = []string{config.Stream}
+	}
+	return s, nil
+}
+
+// checkSubject also keeps producers away from the server's own API, where a
+// message to $JS.API.STREAM.DELETE.x would be obeyed.
+func checkSubject(subject string) error {
+	if err := natsconn.CheckSubject(subject); err != nil {
+		return err
+	}
+	if subject[0] == '$' || strings.HasPrefix(subject, "_INBOX.") {
+		return fmt.Errorf("subject %q is reserved for NATS itself", subject)
+	}
+	return nil
+}
+
+// Write implements [relay.Sink].
+func (s *Sink) Write(ctx context.Context, batch []relay.Message) []error {
+	if len(batch) == 0 {
+		return nil
+	}
+	box, err := s.prepare(ctx, batch[0].Origin)
+	if err != nil {
+		return slices.Repeat([]error{relay.Unavailable(err)}, len(batch))
+	}
+	outcomes := newWrite(s, box, batch).run(ctx)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.idle = append(s.idle, box)
+	return outcomes
+}
+
+// prepare connects, creates the stream if asked to, and lends out a mailbox.
+func (s *Sink) prepare(ctx context.Context, origin string) (*mailbox, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	conn, err := s.link.Conn(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if s.config.Create {
+		if err := s.createStream(ctx, conn, origin); err != nil {
+			return nil, err
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for len(s.idle) > 0 {
+		box := s.idle[len(s.idle)-1]
+		s.idle = s.idle[:len(s.idle)-1]
+		if box.conn == conn {
+			return box, nil
+		}
+	}
+	return newMailbox(conn, s.config.Window)
+}
+
+func (s *Sink) createStream(ctx context.Context, conn *natsconn.Conn, origin string) error {
+	s.mu.Lock()
+	known := s.created[origin]
+	s.mu.Unlock()
+	if known {
+		return nil
+	}
+	config := s.streamConfig(origin)
+	_, err := conn.JetStream.Stream(ctx, config.Name)
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		_, err = conn.JetStream.CreateStream(ctx, config)
+	}
+	if err != nil && !errors.Is(err, jetstream.ErrStreamNameAlreadyInUse) {
+		return fmt.Errorf("create stream %s for subjects %s: %w", config.Name, strings.Join(config.Subjects, ", "), conn.Explain(err))
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.created[origin] = true
+	return nil
+}
+
+func (s *Sink) streamConfig(origin string) jetstream.StreamConfig {
+	c := s.config
+	if c.Stream == "" {
+		c.Stream = strings.ToUpper(natsconn.NameFor(origin))
+	}
+	if len(c.Subjects) == 0 {
+		c.Subjects = subjectsFor(c.Subject, origin)
+	}
+	return jetstream.StreamConfig{
+		Name:       c.Stream,
+		Subjects:   c.Subjects,
+		Storage:    jetstream.FileStorage,
+		Discard:    jetstream.DiscardNew,
+		Replicas:   c.Replicas,
+		MaxBytes:   c.MaxBytes,
+		MaxAge:     c.MaxAge,
+		Duplicates: c.DuplicateWindow,
+	}
+}
+
+// subjectsFor returns the subjects that a stream needs for a template.
+func subjectsFor(template, origin string) []string {
+	fixed, _, varies := strings.Cut(strings.ReplaceAll(template, "{origin}", origin), "{")
+	if !varies && fixed != "" {
+		return []string{fixed}
+	}
+	if dot := strings.LastIndexByte(fixed, '.'); dot > 0 {
+		return []string{fixed[:dot] + ".>"}
+	}
+	return []string{fixed + origin, fixed + origin + ".>"}
+}
+
+// Check implements [relay.Sink]. A missing stream is no fault if the sink is to
+// create it.
+func (s *Sink) Check(ctx context.Context) error {
+	conn, err := s.link.Conn(ctx)
+	if err != nil {
+		return relay.Unavailable(err)
+	}
+	subject, fixed := s.subject.Fixed()
+	switch {
+	case !s.config.Create && s.config.Stream != "":
+		_, err = conn.JetStream.Stream(ctx, s.config.Stream)
+	case !s.config.Create && fixed:
+		_, err = conn.JetStream.StreamNameBySubject(ctx, subject)
+	default:
+		var account *jetstream.AccountInfo
+		if account, err = conn.JetStream.AccountInfo(ctx); err == nil && account.Streams == 0 && !s.config.Create {
+			err = jetstream.ErrStreamNotFound
+		}
+	}
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		return relay.Unavailable(s.noStream())
+	} else if err != nil {
+		return relay.Unavailable(fmt.Errorf("ask JetStream: %w", conn.Explain(err)))
+	}
+	return nil
+}
+
+const createHint = "create it, or add create=true to the URL"
+
+func (s *Sink) noStream() error {
+	if s.config.Stream != "" {
+		return fmt.Errorf("stream %s does not exist: %s", s.config.Stream, createHint)
+	}
+	return errors.New("there is no stream for these messages: " + createHint)
+}
+
+// Close implements [relay.Sink].
+func (s *Sink) Close() error {
+	s.link.Close()
+	return nil
+}

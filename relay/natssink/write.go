@@ -1,0 +1,243 @@
+package natssink
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/url"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/postern-outbox/postern/internal/natsconn"
+	"github.com/postern-outbox/postern/relay"
+)
+
+// A mailbox receives the acknowledgements of one write at a time. It replaces
+// the client's asynchronous publisher, which spends a future, a timer and a
+// JSON decoding on every message, and takes no context.
+type mailbox struct {
+	conn    *natsconn.Conn
+	prefix  string
+	replies chan *nats.Msg
+	// used counts the reply subjects given out. None is used twice, so a late
+	// reply is never taken for another message's.
+	used int64
+}
+
+func newMailbox(conn *natsconn.Conn, window int) (*mailbox, error) {
+	// Twice the window leaves room for the late replies of an abandoned write.
+	box := &mailbox{conn: conn, prefix: conn.NewInbox() + ".", replies: make(chan *nats.Msg, 2*window)}
+	if _, err := conn.ChanSubscribe(box.prefix+"*", box.replies); err != nil {
+		return nil, fmt.Errorf("subscribe to acknowledgements: %w", err)
+	}
+	return box, nil
+}
+
+// write is the state of one call to [Sink.Write].
+type write struct {
+	sink  *Sink
+	box   *mailbox
+	batch []relay.Message
+	began time.Time
+	first int64 // The number of batch[0]'s reply subject.
+
+	// outcomes starts as ErrSkipped, which stands for a message that is never sent.
+	outcomes []error
+	// ready lists, in order, the messages whose key lets them go.
+	ready []int32
+	// next holds the following message of each one's key, or zero.
+	next     []int32
+	inFlight int
+
+	// Reused for every message: the client has copied them when it returns.
+	header             nats.Header
+	msgID, id, key     [1]string
+	origin, msgIDStart string
+	reply              []byte
+}
+
+// errInFlight is the outcome of a message between its publish and its reply.
+var errInFlight = errors.New("no acknowledgement yet")
+
+func newWrite(s *Sink, box *mailbox, batch []relay.Message) *write {
+	w := &write{
+		sink: s, box: box, batch: batch, began: time.Now(), first: box.used,
+		outcomes: make([]error, len(batch)),
+		ready:    make([]int32, 0, len(batch)),
+		next:     make([]int32, len(batch)),
+		header:   nats.Header{},
+		reply:    append(make([]byte, 0, len(box.prefix)+16), box.prefix...),
+	}
+	box.used += int64(len(batch))
+	var last map[string]int32
+	for i := range int32(len(batch)) {
+		w.outcomes[i] = relay.ErrSkipped
+		if key := batch[i].Key; key != "" {
+			if last == nil {
+				last = make(map[string]int32, len(batch))
+			}
+			previous, waits := last[key]
+			last[key] = i
+			if waits {
+				w.next[previous] = i
+				continue
+			}
+		}
+		w.ready = append(w.ready, i)
+	}
+	return w
+}
+
+func (w *write) run(ctx context.Context) []error {
+	if err := w.exchange(ctx); err != nil {
+		w.settleInFlight(err)
+		for _, i := range w.ready {
+			w.outcomes[i] = relay.Unavailable(fmt.Errorf("not sent: %w", err))
+		}
+	}
+	w.diagnose(ctx)
+	return w.outcomes
+}
+
+// exchange publishes and collects replies until the batch is done or the error
+// that it returns ends the write.
+func (w *write) exchange(ctx context.Context) error {
+	conn, config := w.box.conn, &w.sink.config
+	silence := time.NewTicker(config.Timeout / 4)
+	defer silence.Stop()
+	denial := conn.Denial()
+	for quiet := 0; ; {
+		for len(w.ready) > 0 && w.inFlight < config.Window {
+			if err := w.publish(w.ready[0]); err != nil {
+				return relay.Unavailable(err)
+			}
+			w.ready = w.ready[1:]
+		}
+		if w.inFlight == 0 {
+			return nil
+		}
+		select {
+		case reply := <-w.box.replies:
+			quiet = 0
+			w.receive(reply)
+			for range len(w.box.replies) {
+				w.receive(<-w.box.replies)
+			}
+		case <-silence.C:
+			if quiet++; quiet >= 4 {
+				return errSilence
+			}
+		case <-denial:
+			denial = conn.Denial()
+			w.settleDenied()
+		case <-conn.Lost():
+			return relay.Unavailable(conn.LostError())
+		case <-ctx.Done():
+			return relay.Unavailable(ctx.Err())
+		}
+	}
+}
+
+// publish sends a message or rejects it. An error is the connection's.
+func (w *write) publish(i int32) error {
+	m := &w.batch[i]
+	subject, err := w.sink.subject.Render(m)
+	if err == nil {
+		err = checkSubject(subject)
+	}
+	if err != nil {
+		w.outcomes[i] = relay.Reject(err)
+		return nil
+	}
+	w.setHeader(m)
+	reply := string(strconv.AppendInt(w.reply, w.first+int64(i), 36))
+	err = w.box.conn.PublishMsg(&nats.Msg{Subject: subject, Reply: reply, Header: w.header, Data: m.Payload})
+	switch {
+	case err == nil:
+		w.outcomes[i] = errInFlight
+		w.inFlight++
+	case errors.Is(err, nats.ErrMaxPayload):
+		w.outcomes[i] = relay.Reject(fmt.Errorf("the payload (%d bytes) and headers exceed the NATS server's max_payload of %d bytes",
+			len(m.Payload), w.box.conn.MaxPayload()))
+	case errors.Is(err, nats.ErrBadHeaderMsg):
+		w.outcomes[i] = relay.Reject(errors.New(`NATS takes only header names of printable ASCII without spaces or any of "()/,:;<=>?@[\]{}`))
+	default:
+		// Part of the message may be on the wire, so the connection is of no more use.
+		w.box.conn.Close()
+		return fmt.Errorf("publish to NATS: %w", err)
+	}
+	return nil
+}
+
+func (w *write) setHeader(m *relay.Message) {
+	clear(w.header)
+	for name, value := range m.Headers {
+		if name == "Status" && len(m.Payload) == 0 {
+			name = natsconn.StatusHeader
+		}
+		if !natsconn.Reserved(name) {
+			w.header[name] = []string{natsconn.EncodeValue(value)}
+		}
+	}
+	if m.Origin != w.origin || w.msgIDStart == "" {
+		// Escaped, so that the first colon always ends the origin.
+		w.origin, w.msgIDStart = m.Origin, url.QueryEscape(m.Origin)+":"
+	}
+	w.id[0] = natsconn.EncodeValue(m.ID)
+	w.msgID[0] = w.msgIDStart + w.id[0]
+	w.header[natsconn.IDHeader], w.header[jetstream.MsgIDHeader] = w.id[:], w.msgID[:]
+	if m.Key != "" {
+		w.key[0] = natsconn.EncodeValue(m.Key)
+		w.header[natsconn.KeyHeader] = w.key[:]
+	}
+	if w.sink.expected != nil {
+		w.header[jetstream.ExpectedStreamHeader] = w.sink.expected
+	}
+}
+
+func (w *write) receive(reply *nats.Msg) {
+	n, err := strconv.ParseInt(strings.TrimPrefix(reply.Subject, w.box.prefix), 36, 64)
+	i := n - w.first
+	if err != nil || i < 0 || i >= int64(len(w.batch)) || !errors.Is(w.outcomes[i], errInFlight) {
+		return
+	}
+	outcome, fromJetStream := readReply(reply)
+	if !fromJetStream {
+		return
+	}
+	w.outcomes[i] = outcome
+	w.inFlight--
+	if outcome == nil && w.next[i] != 0 {
+		w.ready = append(w.ready, w.next[i])
+	}
+}
+
+func (w *write) settleInFlight(outcome error) {
+	for i, err := range w.outcomes {
+		if errors.Is(err, errInFlight) {
+			w.outcomes[i] = outcome
+		}
+	}
+}
+
+func (w *write) settleDenied() {
+	for i, err := range w.outcomes {
+		if !errors.Is(err, errInFlight) {
+			continue
+		}
+		if subject := w.subjectOf(i); w.box.conn.Denied(subject, w.began) {
+			w.outcomes[i] = fmt.Errorf("the NATS user may not publish to subject %q", subject)
+			w.inFlight--
+		}
+	}
+}
+
+// subjectOf returns the subject of a message that has been sent.
+func (w *write) subjectOf(i int) string {
+	subject, _ := w.sink.subject.Render(&w.batch[i])
+	return subject
+}
