@@ -1,0 +1,68 @@
+package testenv
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"sync"
+	"testing"
+)
+
+// installCommands covers the programs whose Debian package has another name, or does not exist.
+var installCommands = map[string]string{
+	"mariadb-install-db": "apt-get install mariadb-server",
+	"mariadbd":           "apt-get install mariadb-server",
+	"promtool":           "apt-get install prometheus",
+	"psql":               "apt-get install postgresql-client",
+	"weed":               "micromamba install -c conda-forge seaweedfs",
+	"xz":                 "apt-get install xz-utils",
+}
+
+// Need returns the path of a program. Without it the test is skipped, or fails
+// when CI is set.
+func Need(t testing.TB, program string) string {
+	t.Helper()
+	// Debian keeps servers outside an ordinary user's PATH.
+	for _, candidate := range []string{program, "/usr/sbin/" + program} {
+		if path, err := exec.LookPath(candidate); err == nil {
+			return path
+		}
+	}
+	problem := fmt.Sprintf("%s is not installed: %s", program, cmp.Or(installCommands[filepath.Base(program)], "apt-get install "+filepath.Base(program)))
+	if os.Getenv("CI") != "" {
+		t.Fatal(problem)
+	}
+	t.Skip(problem)
+	return ""
+}
+
+var binary = sync.OnceValues(func() (string, error) {
+	dir, err := os.MkdirTemp("", "postern-bin-")
+	if err != nil {
+		return "", err
+	}
+	releaseAtExit(func() error { return os.RemoveAll(dir) })
+	path := filepath.Join(dir, "postern")
+	if runtime.GOOS == "windows" {
+		path += ".exe"
+	}
+	// Without debug information the link takes half the time.
+	out, err := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s -w", "-o", path, "github.com/postern-outbox/postern/cmd/postern").CombinedOutput()
+	if err != nil {
+		return "", fmt.Errorf("build postern: %w\n%s", err, out)
+	}
+	return path, nil
+})
+
+// Binary returns the path of the postern command, built once per test process.
+func Binary(t testing.TB) string {
+	t.Helper()
+	path, err := binary()
+	if err != nil {
+		t.Fatal(err)
+	}
+	return path
+}

@@ -1,0 +1,53 @@
+package migrations
+
+// takeTurnSQL waits for the schema's other migrators. That wait blocks no
+// publisher, so it may be long; a migrator that freezes loses its turn.
+const takeTurnSQL = `
+SET LOCAL lock_timeout = '10min';
+SET LOCAL idle_in_transaction_session_timeout = '1min';
+SELECT pg_advisory_xact_lock(hashtextextended('postern migrate @hash@', 0));
+`
+
+// createSchemaSQL looks first, because CREATE SCHEMA IF NOT EXISTS needs the
+// right to create schemas even when there is nothing to create.
+const createSchemaSQL = `DO $postern$ BEGIN
+    IF NOT EXISTS (SELECT FROM pg_catalog.pg_namespace WHERE nspname = @name@) THEN
+        CREATE SCHEMA @schema@;
+    END IF;
+END $postern$;
+`
+
+const createVersionTableSQL = `CREATE TABLE IF NOT EXISTS @schema@.postern_migrations (
+    version bigint PRIMARY KEY,
+    dirty boolean NOT NULL
+);
+`
+
+const dropVersionTableSQL = "DROP TABLE @schema@.postern_migrations;\n"
+
+// recordVersionSQL deletes rather than truncates, so that readers never wait.
+const recordVersionSQL = `DELETE FROM @schema@.postern_migrations;
+INSERT INTO @schema@.postern_migrations (version, dirty) VALUES (%d, false);
+`
+
+// refuseUnlessEmptySQL locks before it looks, so that it waits for open
+// publishers and lets no new message in ahead of the drop.
+const refuseUnlessEmptySQL = `DO $postern$ BEGIN
+    LOCK TABLE @schema@.messages, @schema@.dead_letters IN ACCESS EXCLUSIVE MODE;
+    IF EXISTS (SELECT FROM @schema@.messages) OR EXISTS (SELECT FROM @schema@.dead_letters) THEN
+        RAISE object_in_use USING MESSAGE = 'removing the schema would drop messages', DETAIL = format(
+            '%s waiting, %s dead', (SELECT count(*) FROM @schema@.messages), (SELECT count(*) FROM @schema@.dead_letters));
+    END IF;
+END $postern$;
+`
+
+// installedSQL reads only the catalog, so a missing table aborts no transaction.
+const installedSQL = `
+SELECT count(*) FILTER (WHERE c.relname <> 'messages') = 2,
+       count(*) FILTER (WHERE c.relname = 'messages' AND c.relpersistence = 'u') = 1
+FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
+WHERE n.nspname = $1::text AND c.relname IN ('postern_migrations', 'schema_compatibility', 'messages')`
+
+const versionSQL = `
+SELECT (SELECT coalesce(max(version), 0) FROM @schema@.postern_migrations),
+       (SELECT coalesce(max(min_version), 0) FROM @schema@.schema_compatibility)`
