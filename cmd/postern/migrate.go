@@ -1,0 +1,214 @@
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/postern-outbox/postern/migrations"
+)
+
+func newMigrateCommand(a *app) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "migrate",
+		Short:   "Install, upgrade, check or remove Postern's schema",
+		Example: "  postern migrate up\n  postern migrate status",
+	}
+	cmd.AddCommand(newMigrateUpCommand(a), newMigrateDownCommand(a), newMigrateStatusCommand(a), newMigrateSQLCommand(a))
+	return cmd
+}
+
+func addLockTimeoutFlag(cmd *cobra.Command, timeout *time.Duration) {
+	cmd.Flags().DurationVar(timeout, "lock-timeout", 5*time.Second, "longest wait for a lock on a table")
+	cmd.PreRunE = func(*cobra.Command, []string) error {
+		if *timeout <= 0 {
+			return usagef("--lock-timeout is %s: it must be positive", *timeout)
+		}
+		return nil
+	}
+}
+
+const unloggedUsage = "install without write-ahead logging: faster, but a crash of PostgreSQL loses every waiting message"
+
+func newMigrateUpCommand(a *app) *cobra.Command {
+	var cfg migrations.Config
+	cmd := &cobra.Command{
+		Use:   "up",
+		Short: "Install the schema, or bring it to the latest version",
+		Long: `Install the schema, or bring it to the latest version, in one transaction.
+It is safe to run from many processes at once, and on every deployment.`,
+		Example: "  postern migrate up --database-url postgres://localhost/shop",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			pool, err := a.connect(cmd.Context())
+			if err != nil {
+				return err
+			}
+			defer pool.Close()
+			cfg.Schema = a.schema
+			result, err := migrations.Up(cmd.Context(), pool, cfg)
+			if err != nil {
+				return err
+			}
+			switch out := cmd.OutOrStdout(); result.From {
+			case result.To:
+				fmt.Fprintf(out, "Schema %q is up to date, at version %d.\n", a.schema, result.To)
+			case 0:
+				fmt.Fprintf(out, "Installed schema %q at version %d.\n", a.schema, result.To)
+			default:
+				fmt.Fprintf(out, "Upgraded schema %q from version %d to %d.\n", a.schema, result.From, result.To)
+			}
+			return nil
+		},
+	}
+	cmd.Flags().BoolVar(&cfg.Unlogged, "unlogged", false, unloggedUsage)
+	addLockTimeoutFlag(cmd, &cfg.LockTimeout)
+	return cmd
+}
+
+func newMigrateDownCommand(a *app) *cobra.Command {
+	var cfg migrations.DownConfig
+	cmd := &cobra.Command{
+		Use:   "down",
+		Short: "Remove Postern's tables and functions",
+		Long: `Remove Postern's tables and functions. The PostgreSQL schema and anything else
+in it stay. It refuses while there are messages or dead letters, unless forced.`,
+		Example: "  postern migrate down --schema scratch",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			pool, err := a.connect(cmd.Context())
+			if err != nil {
+				return err
+			}
+			defer pool.Close()
+			cfg.Schema = a.schema
+			result, err := migrations.Down(cmd.Context(), pool, cfg)
+			switch {
+			case errors.Is(err, migrations.ErrNotEmpty):
+				return fmt.Errorf("%w; deliver them first, or pass --force", err)
+			case err != nil:
+				return err
+			case result.From == 0:
+				fmt.Fprintf(cmd.OutOrStdout(), "Postern is not installed in schema %q.\n", a.schema)
+			default:
+				fmt.Fprintf(cmd.OutOrStdout(), "Removed Postern from schema %q.\n", a.schema)
+			}
+			return nil
+		},
+	}
+	cmd.Flags().BoolVar(&cfg.Force, "force", false, "drop waiting messages and dead letters too")
+	addLockTimeoutFlag(cmd, &cfg.LockTimeout)
+	return cmd
+}
+
+// schemaReport is the output of migrate status.
+type schemaReport struct {
+	Schema   string   `json:"schema"`
+	Version  int      `json:"version"`
+	Latest   int      `json:"latest"`
+	Unlogged bool     `json:"unlogged"`
+	Problems []string `json:"problems"`
+}
+
+func newMigrateStatusCommand(a *app) *cobra.Command {
+	var asJSON bool
+	cmd := &cobra.Command{
+		Use:   "status",
+		Short: "Show the schema's version, and how it differs from what Postern expects",
+		Long: `Show the schema's version, and compare its tables, indexes and functions with
+what this version of Postern expects. It exits 1 if the schema is missing, needs
+a migration or differs.`,
+		Example: "  postern migrate status --json",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			pool, err := a.connect(cmd.Context())
+			if err != nil {
+				return err
+			}
+			defer pool.Close()
+			state, err := migrations.Status(cmd.Context(), pool, a.schema)
+			if err != nil {
+				return err
+			}
+			report := schemaReport{Schema: a.schema, Version: state.Version, Latest: state.Latest, Unlogged: state.Unlogged, Problems: []string{}}
+			differences, err := migrations.Check(cmd.Context(), pool, migrations.CheckConfig{Schema: a.schema})
+			if errors.Is(err, migrations.ErrNotMigrated) || errors.Is(err, migrations.ErrTooNew) {
+				report.Problems = append(report.Problems, err.Error())
+			} else if err != nil {
+				return err
+			}
+			for _, difference := range differences {
+				report.Problems = append(report.Problems, difference.String())
+			}
+			if !asJSON {
+				report.print(cmd.OutOrStdout())
+			} else if err := json.NewEncoder(cmd.OutOrStdout()).Encode(report); err != nil {
+				return err
+			}
+			if len(report.Problems) > 0 {
+				return errReported
+			}
+			return nil
+		},
+	}
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	return cmd
+}
+
+func (r schemaReport) print(out io.Writer) {
+	fmt.Fprintf(out, "Schema %q is at version %d; this Postern's latest is %d.\n", r.Schema, r.Version, r.Latest)
+	if r.Unlogged {
+		fmt.Fprintln(out, "It is unlogged: a crash of PostgreSQL loses every waiting message.")
+	}
+	for _, problem := range r.Problems {
+		fmt.Fprintln(out, "  -", safeToPrint(problem))
+	}
+	if len(r.Problems) == 0 {
+		fmt.Fprintln(out, "It is ready to use.")
+	}
+}
+
+func newMigrateSQLCommand(a *app) *cobra.Command {
+	var (
+		cfg         migrations.Config
+		from        int
+		down, force bool
+	)
+	cmd := &cobra.Command{
+		Use:   "sql",
+		Short: "Print the migrations, for goose, Flyway, Atlas or psql",
+		Long: `Print the SQL that 'migrate up' runs, version record included, without
+connecting to anything. Apply it in one transaction. It holds function bodies,
+so goose needs it between '-- +goose StatementBegin' and '-- +goose StatementEnd'.`,
+		Example: `  postern migrate sql > V12__postern.sql
+  postern migrate sql | psql --single-transaction -v ON_ERROR_STOP=1 "$POSTERN_DATABASE_URL"`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if force && !down {
+				return usagef("--force needs --down")
+			}
+			cfg.Schema = a.schema
+			sql, err := migrations.UpSQL(cfg, from)
+			if down {
+				sql, err = migrations.DownSQL(migrations.DownConfig{Schema: a.schema, LockTimeout: cfg.LockTimeout, Force: force})
+			}
+			if err != nil {
+				return usageError{err}
+			}
+			_, err = io.WriteString(cmd.OutOrStdout(), sql)
+			return err
+		},
+	}
+	cmd.Flags().IntVar(&from, "from", 0, "print only the migrations after this `version`")
+	cmd.Flags().BoolVar(&cfg.Unlogged, "unlogged", false, unloggedUsage)
+	cmd.Flags().BoolVar(&down, "down", false, "print what 'migrate down' runs instead")
+	cmd.Flags().BoolVar(&force, "force", false, "with --down, drop waiting messages and dead letters too")
+	addLockTimeoutFlag(cmd, &cfg.LockTimeout)
+	cmd.MarkFlagsMutuallyExclusive("down", "from")
+	cmd.MarkFlagsMutuallyExclusive("down", "unlogged")
+	return cmd
+}

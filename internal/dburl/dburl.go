@@ -1,0 +1,65 @@
+// Package dburl turns a database URL that a user typed into a pool's
+// configuration, with the defaults that a long-running daemon needs.
+package dburl
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
+)
+
+const connectTimeout = 10 * time.Second
+
+var errMalformed = errors.New("the database URL is malformed: write postgres://USER:PASSWORD@HOST:PORT/DATABASE, and percent-encode any of @ / ? # % or a space in the password")
+
+// Parse reads a URL or a keyword/value string; "" leaves everything to the PG*
+// variables. Unless the user chose otherwise, connecting gives up after 10 s,
+// only a writable server is accepted, and no statement is prepared by name, so
+// that any transaction pooler will do. No error quotes the password.
+func Parse(raw string) (*pgxpool.Config, error) {
+	raw = strings.TrimSpace(raw)
+	if hasStrayAt(raw) {
+		return nil, errMalformed
+	}
+	cfg, err := pgxpool.ParseConfig(raw)
+	if err != nil {
+		// pgx quotes the string, and can only guess where a malformed one keeps its password.
+		at := strings.LastIndex(err.Error(), "`: ")
+		if at < 0 || strings.Contains(err.Error(), "failed to parse as") {
+			return nil, errMalformed
+		}
+		return nil, fmt.Errorf("database URL: %s", err.Error()[at+len("`: "):])
+	}
+	conn := cfg.ConnConfig
+	if conn.ConnectTimeout == 0 {
+		conn.ConnectTimeout = connectTimeout
+	}
+	if conn.ValidateConnect == nil && !strings.Contains(raw, "target_session_attrs") && os.Getenv("PGTARGETSESSIONATTRS") == "" {
+		conn.ValidateConnect = pgconn.ValidateConnectTargetSessionAttrsReadWrite
+	}
+	if !strings.Contains(raw, "default_query_exec_mode") {
+		conn.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
+	}
+	if conn.RuntimeParams["application_name"] == "" {
+		conn.RuntimeParams["application_name"] = "postern"
+	}
+	return cfg, nil
+}
+
+// hasStrayAt spots a password that was not percent-encoded. Part of it would be
+// taken for the host or the database, and connection errors print those.
+func hasStrayAt(raw string) bool {
+	scheme, rest, isURL := strings.Cut(raw, "://")
+	if !isURL || strings.Contains(scheme, "=") {
+		return false
+	}
+	rest, _, _ = strings.Cut(rest, "=") // a parameter's value may hold anything
+	at := strings.LastIndexByte(rest, '@')
+	return at >= 0 && strings.ContainsAny(rest[:at], "@/?#")
+}
