@@ -1,0 +1,171 @@
+// Package jsonlines reads JSON Lines as people save them: in UTF-8 or UTF-16,
+// with or without a byte order mark, with any line ending and with blank lines.
+// A value's own bytes are never changed.
+package jsonlines
+
+import (
+	"bufio"
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"iter"
+	"maps"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+// Line is one JSON value, in UTF-8, without the space around it.
+type Line struct {
+	// Number counts from 1, blank lines included, as an editor does.
+	Number int
+	// Value belongs to the receiver.
+	Value []byte
+}
+
+// Read yields the lines of r, holding one in memory at a time. It ends after
+// the first error, which names the line. maxBytes is the longest line.
+func Read(r io.Reader, maxBytes int) iter.Seq2[Line, error] {
+	return func(yield func(Line, error) bool) {
+		text, err := decode(r)
+		if err != nil {
+			yield(Line{}, err)
+			return
+		}
+		scanner := bufio.NewScanner(text)
+		scanner.Buffer(make([]byte, 64<<10), maxBytes+len(bom+"\r\n"))
+		scanner.Split(splitLines())
+		tooLong := func(number int) error {
+			return fmt.Errorf("line %d is longer than %d bytes, the limit for a payload", number, maxBytes)
+		}
+		number := 0
+		for scanner.Scan() {
+			number++
+			// Files that were joined have marks in the middle, and DOS tools end one with Ctrl-Z.
+			value := bytes.Trim(scanner.Bytes(), " \t\x1a"+bom)
+			if len(value) == 0 {
+				continue
+			}
+			err := scanner.Err() // a failed read yields half a line first
+			if err == nil && len(value) > maxBytes {
+				err = tooLong(number)
+			} else if err == nil {
+				err = check(number, value)
+			}
+			if err != nil {
+				yield(Line{}, err)
+				return
+			}
+			if !yield(Line{Number: number, Value: bytes.Clone(value)}, nil) {
+				return
+			}
+		}
+		if err := scanner.Err(); errors.Is(err, bufio.ErrTooLong) {
+			yield(Line{}, tooLong(number+1))
+		} else if err != nil {
+			yield(Line{}, err)
+		}
+	}
+}
+
+const bom = "\ufeff"
+
+// decode tells the encoding from the first bytes. JSON starts with ASCII, so
+// UTF-16 shows even without a mark.
+func decode(r io.Reader) (io.Reader, error) {
+	buffered := bufio.NewReader(r)
+	peeked, err := buffered.Peek(4)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	var order unicode.Endianness
+	switch start := string(peeked); {
+	case len(start) < 2:
+		return buffered, nil
+	case strings.HasPrefix(start, "\x1f\x8b"):
+		return nil, errors.New("the input is compressed with gzip: pipe it through gunzip")
+	case strings.HasPrefix(start, "\x00\x00") || strings.HasSuffix(start, "\x00\x00"):
+		return nil, errors.New("the input is binary or UTF-32: save it as UTF-8")
+	case start[:2] == "\xff\xfe" || start[1] == 0:
+		order = unicode.LittleEndian
+	case start[:2] == "\xfe\xff" || start[0] == 0:
+		order = unicode.BigEndian
+	default:
+		return buffered, nil
+	}
+	return transform.NewReader(buffered, unicode.UTF16(order, unicode.IgnoreBOM).NewDecoder()), nil
+}
+
+// splitLines ends a line at LF, CR LF or CR. It remembers how far it has
+// looked, so a long line that trickles in is searched once.
+func splitLines() bufio.SplitFunc {
+	searched := 0
+	return func(data []byte, atEOF bool) (advance int, line []byte, err error) {
+		end := len(data)
+		if i := bytes.IndexAny(data[searched:], "\r\n"); i >= 0 {
+			end = searched + i
+		}
+		if rest := data[end:]; len(data) == 0 || !atEOF && (len(rest) == 0 || string(rest) == "\r") {
+			searched = end
+			return 0, nil, nil
+		}
+		searched = 0
+		if bytes.HasPrefix(data[end:], []byte("\r\n")) {
+			return end + 2, data[:end], nil
+		}
+		return min(end+1, len(data)), data[:end], nil
+	}
+}
+
+func check(number int, value []byte) error {
+	if !utf8.Valid(value) {
+		return fmt.Errorf("line %d is not UTF-8: save the file as UTF-8", number)
+	}
+	if json.Valid(value) {
+		return nil
+	}
+	err := json.Unmarshal(value, new(json.RawMessage))
+	if last := value[len(value)-1]; last == '{' || last == '[' || last == ',' {
+		return fmt.Errorf("line %d is only part of a JSON value: put one whole value on each line, as jq -c '.' does, or jq -c '.[]' for an array", number)
+	}
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+		return fmt.Errorf("line %d is not JSON: %w, at byte %d", number, err, syntax.Offset)
+	}
+	return fmt.Errorf("line %d is not JSON: %w", number, err)
+}
+
+// Field returns a string field's text, or a number field as it is written. A
+// name that the object lacks is tried as a path, such as "customer.id".
+func (l Line) Field(name string) (string, error) {
+	raw, err := lookup(l.Value, name)
+	if err != nil {
+		return "", fmt.Errorf("line %d has no field %q: %w", l.Number, name, err)
+	}
+	var text string
+	if raw[0] == '-' || '0' <= raw[0] && raw[0] <= '9' {
+		text = string(raw)
+	} else if json.Unmarshal(raw, &text) != nil || text == "" {
+		return "", fmt.Errorf("line %d: field %q must be a number, or a string that is not empty", l.Number, name)
+	}
+	return text, nil
+}
+
+func lookup(value []byte, name string) (json.RawMessage, error) {
+	var fields map[string]json.RawMessage
+	if json.Unmarshal(value, &fields) != nil || fields == nil {
+		return nil, errors.New("found no JSON object to look in")
+	}
+	if raw, ok := fields[name]; ok {
+		return raw, nil
+	}
+	if first, rest, isPath := strings.Cut(name, "."); isPath && fields[first] != nil {
+		return lookup(fields[first], rest)
+	}
+	names := slices.Sorted(maps.Keys(fields))
+	return nil, fmt.Errorf("found %.40q", names[:min(len(names), 12)])
+}
