@@ -17,3 +17,21 @@ lint:
 # Rewrite migrations/manifest.tsv after a change to the SQL.
 generate:
     go generate ./migrations
+
+# Build static binaries for Linux and macOS into dist/, with checksums.
+dist targets="linux/amd64 linux/arm64 darwin/amd64 darwin/arm64":
+    #!/bin/sh
+    set -eu
+    version=$(git describe --tags --always --dirty 2>/dev/null || echo unknown)
+    rm -rf dist
+    for target in {{ targets }}; do
+        CGO_ENABLED=0 GOOS="${target%/*}" GOARCH="${target#*/}" go build -trimpath \
+            -ldflags "-s -w -X main.version=$version" -o "dist/postern-${target%/*}-${target#*/}" ./cmd/postern
+    done
+    cd dist
+    if command -v sha256sum >/dev/null; then sha256sum postern-*; else shasum -a 256 postern-*; fi >SHA256SUMS
+    cat SHA256SUMS
+
+# Check that every package compiles for Windows.
+check-windows:
+    CGO_ENABLED=0 GOOS=windows GOARCH=amd64 go build ./...
