@@ -1,0 +1,210 @@
+// Package outbox publishes messages in the caller's transaction: they are
+// delivered at least once if it commits, and never if it rolls back.
+//
+// The package depends on pgx alone. Package broker delivers the messages.
+package outbox
+
+import (
+	"cmp"
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/postern-outbox/postern/internal/schema"
+)
+
+// Config holds a publisher's settings. The zero value works.
+type Config struct {
+	// Schema is "postern" by default.
+	Schema string
+	// Wake is [WakeAuto] by default.
+	Wake Wake
+	// MaxPayloadBytes is [DefaultMaxPayloadBytes] by default, and [MaxBatchBytes] at most.
+	MaxPayloadBytes int
+	// Hooks run on each message, in order, before it is checked against the limits.
+	Hooks []Hook
+}
+
+// Wake says when a transaction notifies subscribers, which it does at most once
+// per queue. Notifying transactions commit one at a time, across the whole server.
+type Wake string
+
+const (
+	// WakeAuto notifies only if a subscriber of the queue is asleep.
+	WakeAuto Wake = "auto"
+	// WakeAlways notifies regardless, and takes no advisory lock.
+	WakeAlways Wake = "always"
+	// WakeNever leaves messages to be found by polling. PREPARE TRANSACTION needs it.
+	WakeNever Wake = "never"
+)
+
+// Hook changes a message on its way out, to add trace headers or to encrypt it.
+// It gets a copy whose ID is set and whose Headers it may write to. The payload's
+// bytes are the caller's: replace the slice rather than change them. An error
+// refuses the whole call.
+type Hook func(ctx context.Context, m *Message) error
+
+// Querier is a pgx.Tx. It can also be a *pgx.Conn or a *pgxpool.Pool, and then
+// each call is a transaction of its own.
+type Querier interface {
+	QueryRow(ctx context.Context, sql string, args ...any) pgx.Row
+}
+
+// SQLQuerier is a *sql.Tx, *sql.Conn or *sql.DB, or what sqlx, GORM or sqlc wrap them in.
+type SQLQuerier interface {
+	QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row
+}
+
+// Publisher holds no connection and is safe for concurrent use.
+type Publisher struct {
+	schema     schema.Name
+	maxPayload int
+	hooks      []Hook
+
+	publishStatement, cancelStatement string
+}
+
+// publishStatement takes a batch's columns. Every parameter is cast,
+// because some query modes send no types.
+const publishStatement = `SELECT array_to_string(@schema@._publish($1::text[], $2::text[], $3::bytea[],
+$4::text[], $5::text[], $6::text[], $7::bigint[], $8::timestamptz[], $9::text[], '@wake@'), ' ')`
+
+// New checks cfg and does not connect.
+func New(cfg Config) (*Publisher, error) {
+	name, err := schema.Parse(cfg.Schema)
+	wake := cmp.Or(cfg.Wake, WakeAuto)
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("outbox config: %w", err)
+	case wake != WakeAuto && wake != WakeAlways && wake != WakeNever:
+		return nil, fmt.Errorf("outbox config: Wake is %q; use auto, always or never", wake)
+	case cfg.MaxPayloadBytes < 0 || cfg.MaxPayloadBytes > MaxBatchBytes:
+		return nil, fmt.Errorf("outbox config: MaxPayloadBytes is %d; use 0 for the default, or up to %d", cfg.MaxPayloadBytes, MaxBatchBytes)
+	case slices.ContainsFunc(cfg.Hooks, func(h Hook) bool { return h == nil }):
+		return nil, errors.New("outbox config: one of Hooks is nil; remove it")
+	}
+	return &Publisher{
+		schema:           name,
+		maxPayload:       cmp.Or(cfg.MaxPayloadBytes, DefaultMaxPayloadBytes),
+		hooks:            slices.Clone(cfg.Hooks),
+		publishStatement: name.Render(strings.Replace(publishStatement, "@wake@", string(wake), 1)),
+		cancelStatement:  name.Render(cancelStatement),
+	}, nil
+}
+
+// Publish stores msgs in tx with one statement, all or none, and returns a
+// receipt for each. Messages of one key are delivered in this order.
+//
+// An error that wraps [ErrInvalid] leaves tx usable. Any other comes from the
+// database, and tx must be rolled back.
+func (p *Publisher) Publish(ctx context.Context, tx Querier, msgs ...Message) ([]Receipt, error) {
+	b, err := p.prepare(ctx, msgs)
+	if err != nil || len(msgs) == 0 {
+		return nil, err
+	}
+	return p.send(ctx, tx, b)
+}
+
+// PublishSQL is [Publisher.Publish] for database/sql, over pgx or lib/pq.
+func (p *Publisher) PublishSQL(ctx context.Context, tx SQLQuerier, msgs ...Message) ([]Receipt, error) {
+	b, err := p.prepare(ctx, msgs)
+	if err != nil || len(msgs) == 0 {
+		return nil, err
+	}
+	if tx == nil {
+		return nil, errNoTransaction
+	}
+	return p.receipts(b, tx.QueryRowContext(ctx, p.publishStatement, b.literals()...))
+}
+
+var errNoTransaction = fmt.Errorf("outbox: %w: the transaction is nil; pass a transaction, a connection or a pool", ErrInvalid)
+
+func (p *Publisher) send(ctx context.Context, tx Querier, b *batch) ([]Receipt, error) {
+	if tx == nil {
+		return nil, errNoTransaction
+	}
+	return p.receipts(b, tx.QueryRow(ctx, p.publishStatement, b.arguments()...))
+}
+
+// prepare leaves msgs as they are.
+func (p *Publisher) prepare(ctx context.Context, msgs []Message) (*batch, error) {
+	if len(msgs) > MaxBatchMessages {
+		return nil, fmt.Errorf("outbox: %w: %d messages in one call, and the limit is %d; split them over several", ErrInvalid, len(msgs), MaxBatchMessages)
+	}
+	var (
+		b    = newBatch(len(msgs))
+		m    Message
+		ids  string
+		size int
+	)
+	for i := range msgs {
+		if m = msgs[i]; m.ID == "" {
+			if ids == "" {
+				ids = newIDs(len(msgs) - i)
+			}
+			m.ID, ids = ids[:uuidLen], ids[uuidLen:]
+		}
+		if err := p.finish(ctx, &m); err != nil {
+			return nil, &MessageError{Index: i, Err: err}
+		}
+		if size += m.size(); size > MaxBatchBytes {
+			return nil, fmt.Errorf("outbox: %w: the messages of one call are over %d bytes; split them over several", ErrInvalid, MaxBatchBytes)
+		}
+		b.set(i, &m)
+	}
+	return b, nil
+}
+
+// finish runs the hooks on a copy of the caller's message that has its id, and checks the result.
+func (p *Publisher) finish(ctx context.Context, m *Message) error {
+	if len(p.hooks) > 0 {
+		headers := make(map[string]string, len(m.Headers)+1)
+		maps.Copy(headers, m.Headers)
+		m.Headers = headers
+		for _, hook := range p.hooks {
+			if err := hook(ctx, m); err != nil {
+				return err
+			}
+		}
+		if m.ID == "" {
+			return errors.New("a hook removed the ID; leave one")
+		}
+	}
+	return m.check(p.maxPayload)
+}
+
+func (p *Publisher) receipts(b *batch, row pgx.Row) ([]Receipt, error) {
+	var duplicates string
+	if err := row.Scan(&duplicates); err != nil {
+		return nil, p.failed("publish", err)
+	}
+	receipts := make([]Receipt, len(b.ids))
+	for i, id := range b.ids {
+		receipts[i].ID = id
+	}
+	for field := range strings.FieldsSeq(duplicates) {
+		position, err := strconv.Atoi(field)
+		if err != nil || position < 1 || position > len(receipts) {
+			return nil, fmt.Errorf("outbox: publish: the database reported duplicate %q among %d messages", field, len(receipts))
+		}
+		receipts[position-1].Duplicate = true
+	}
+	return receipts, nil
+}
+
+// failed explains a database error from either driver.
+func (p *Publisher) failed(step string, err error) error {
+	const undefinedSchema, undefinedFunction = "3F000", "42883"
+	var coded interface{ SQLState() string }
+	if errors.As(err, &coded) && (coded.SQLState() == undefinedSchema || coded.SQLState() == undefinedFunction) {
+		return fmt.Errorf("outbox: %s: schema %q is not installed; run postern migrate up: %w", step, p.schema, err)
+	}
+	return fmt.Errorf("outbox: %s: %w", step, err)
+}
