@@ -1,0 +1,113 @@
+package broker
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/postern-outbox/postern/internal/admintx"
+)
+
+// Binding copies what is published to one queue into another, in the publishing
+// statement. A copy keeps the message's id, key, subject and headers. Bindings
+// do not chain: a copy is not copied again.
+type Binding struct {
+	From, To string
+	// Subject limits the binding to the subjects that it matches. Its tokens are
+	// separated by dots; "*" matches one token, and a final ">" one or more. Empty
+	// matches every subject.
+	Subject string
+	// Move leaves no copy of a matching message in From.
+	Move bool
+}
+
+// ErrNoBinding is the error of [Broker.Unbind] when there is no such binding.
+var ErrNoBinding = errors.New("there is no such binding")
+
+const maxPatternBytes = 1024
+
+const (
+	bindSQL = `INSERT INTO @schema@.bindings (source, target, pattern, move) VALUES ($1::text, $2::text, $3::text, $4::boolean)
+		ON CONFLICT (source, target, pattern) DO UPDATE SET move = excluded.move`
+	unbindSQL   = `DELETE FROM @schema@.bindings WHERE source = $1::text AND target = $2::text AND pattern = $3::text`
+	bindingsSQL = `SELECT source, target, pattern, move FROM @schema@.bindings ORDER BY source, target, pattern`
+)
+
+// Bind adds a binding, or sets Move on the one with the same From, To and
+// Subject, so it is safe to call at every start. It applies to messages that are
+// published afterwards. A message that matches several bindings to one queue is
+// copied once.
+func (b *Broker) Bind(ctx context.Context, binding Binding) error {
+	if err := binding.check(); err != nil {
+		return err
+	}
+	return b.write(ctx, "bind", func(tx admintx.Tx) error {
+		_, err := tx.Exec(ctx, bindSQL, binding.From, binding.To, binding.Subject, binding.Move)
+		return err
+	})
+}
+
+// Unbind removes the binding with the same From, To and Subject, or returns
+// [ErrNoBinding]. The copies that it has made stay.
+func (b *Broker) Unbind(ctx context.Context, binding Binding) error {
+	if err := binding.check(); err != nil {
+		return err
+	}
+	return b.write(ctx, "unbind", func(tx admintx.Tx) error {
+		tag, err := tx.Exec(ctx, unbindSQL, binding.From, binding.To, binding.Subject)
+		if err == nil && tag.RowsAffected() == 0 {
+			return ErrNoBinding
+		}
+		return err
+	})
+}
+
+// Bindings returns every binding, sorted by From, To and Subject.
+func (b *Broker) Bindings(ctx context.Context) (bindings []Binding, err error) {
+	err = b.read(ctx, "list the bindings", func(tx admintx.Tx) error {
+		bindings, err = pgx.CollectRows(tx.Query(ctx, bindingsSQL), pgx.RowToStructByPos[Binding])
+		return err
+	})
+	return bindings, err
+}
+
+func (b Binding) check() error {
+	for _, queue := range []string{b.From, b.To} {
+		if err := checkQueue(queue); err != nil {
+			return err
+		}
+	}
+	if b.From == b.To {
+		return invalidf("queue %q cannot be bound to itself; name another target", b.From)
+	}
+	return checkPattern(b.Subject)
+}
+
+// checkPattern admits only what the bindings table translates into an equivalent
+// regular expression. A broken one would fail every publish to the source queue.
+func checkPattern(pattern string) error {
+	switch {
+	case pattern == "":
+		return nil
+	case len(pattern) > maxPatternBytes:
+		return invalidf("the subject pattern has %d bytes; the limit is %d", len(pattern), maxPatternBytes)
+	case !utf8.ValidString(pattern) || strings.ContainsFunc(pattern, unicode.IsControl) || strings.ContainsFunc(pattern, unicode.IsSpace):
+		return invalidf("subject pattern %q holds a space, a control character or invalid UTF-8; remove it", pattern)
+	}
+	tokens := strings.Split(pattern, ".")
+	for i, token := range tokens {
+		switch {
+		case token == "":
+			return invalidf("subject pattern %q has an empty token; remove the extra dot, or write * for any token", pattern)
+		case len(token) > 1 && strings.ContainsAny(token, "*>"):
+			return invalidf("subject pattern %q has a wildcard inside a token; put dots around it, as in orders.*.paid", pattern)
+		case token == ">" && i < len(tokens)-1:
+			return invalidf("subject pattern %q goes on after >, which matches the rest; write * for one token", pattern)
+		}
+	}
+	return nil
+}
