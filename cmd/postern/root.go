@@ -34,7 +34,10 @@ success, 1 for failure and 2 for wrong usage.`,
 	root.SetErr(stderr)
 	a.addFlags(root)
 	root.AddCommand(
+		newDevCommand(a),
 		newMigrateCommand(a),
+		newRelayCommand(a),
+		newPublishCommand(a),
 	)
 	addCompletion(root)
 	requireSubcommands(root)
