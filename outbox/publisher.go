@@ -62,6 +62,14 @@ type SQLQuerier interface {
 	QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row
 }
 
+// Sender is a [Publisher], or the recorder in package brokertest that stands in for one.
+type Sender interface {
+	Publish(ctx context.Context, tx Querier, msgs ...Message) ([]Receipt, error)
+	PublishSQL(ctx context.Context, tx SQLQuerier, msgs ...Message) ([]Receipt, error)
+	Cancel(ctx context.Context, tx Querier, queue, dedupKey string) (CancelResult, error)
+	CancelSQL(ctx context.Context, tx SQLQuerier, queue, dedupKey string) (CancelResult, error)
+}
+
 // Publisher holds no connection and is safe for concurrent use.
 type Publisher struct {
 	schema     schema.Name
@@ -118,10 +126,7 @@ func (p *Publisher) PublishSQL(ctx context.Context, tx SQLQuerier, msgs ...Messa
 	if err != nil || len(msgs) == 0 {
 		return nil, err
 	}
-	if tx == nil {
-		return nil, errNoTransaction
-	}
-	return p.receipts(b, tx.QueryRowContext(ctx, p.publishStatement, b.literals()...))
+	return p.sendSQL(ctx, tx, b)
 }
 
 var errNoTransaction = fmt.Errorf("outbox: %w: the transaction is nil; pass a transaction, a connection or a pool", ErrInvalid)
@@ -131,6 +136,13 @@ func (p *Publisher) send(ctx context.Context, tx Querier, b *batch) ([]Receipt, 
 		return nil, errNoTransaction
 	}
 	return p.receipts(b, tx.QueryRow(ctx, p.publishStatement, b.arguments()...))
+}
+
+func (p *Publisher) sendSQL(ctx context.Context, tx SQLQuerier, b *batch) ([]Receipt, error) {
+	if tx == nil {
+		return nil, errNoTransaction
+	}
+	return p.receipts(b, tx.QueryRowContext(ctx, p.publishStatement, b.literals()...))
 }
 
 // prepare leaves msgs as they are.
