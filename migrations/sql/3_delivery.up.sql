@@ -505,6 +505,24 @@ BEGIN
 END
 $$;
 
+-- Removes a stopping subscriber's finished leases. Those that _claim checks first are left to it.
+CREATE FUNCTION @schema@._end_leases(tokens bigint[], OUT removed bigint) LANGUAGE plpgsql @pinned@ AS $$
+BEGIN
+    WITH finished AS (DELETE FROM @schema@.leases l WHERE l.token = ANY (tokens) AND NOT l.has_parked RETURNING 1)
+    SELECT count(*) INTO removed FROM finished;
+END
+$$;
+
+-- Whether the queue holds anything but timers that are not due and keys that a dead letter holds.
+CREATE FUNCTION @schema@._has_backlog(q text) RETURNS boolean LANGUAGE plpgsql @pinned@ AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM @schema@.messages m
+        WHERE m.queue = q AND (m.due_at IS NULL OR m.due_at <= statement_timestamp() OR m.returned_by IS NOT NULL)
+          AND (SELECT isfinite(w.due_at) FROM @schema@.waiting_keys w WHERE w.key = m.key AND w.queue || '' = q) IS NOT FALSE);
+END
+$$;
+
 -- Removes dead letters, and with redrive puts them back in their queue. One that
 -- holds its key goes first in that key, and the others go to the back. Returns how many.
 CREATE FUNCTION @schema@._exhume(q text, seqs bigint[], redrive boolean) RETURNS bigint LANGUAGE plpgsql @pinned@ AS $$

@@ -1,0 +1,73 @@
+// Package broker is what an application holds: it runs subscribers on the
+// application's pool, and administers queues and dead letters.
+package broker
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/postern-outbox/postern/internal/schema"
+	"github.com/postern-outbox/postern/internal/store"
+	"github.com/postern-outbox/postern/internal/wake"
+	"github.com/postern-outbox/postern/subscriber"
+)
+
+// Config holds a broker's settings. The zero value works.
+type Config struct {
+	// Schema is "postern" by default.
+	Schema string
+	// ListenURL is where the LISTEN connection goes, to get round a pooler. By
+	// default it is made like the pool's connections. Behind a pooler without a
+	// ListenURL, subscribers poll.
+	ListenURL string
+	// Logger is slog.Default() by default.
+	Logger *slog.Logger
+}
+
+// Broker is safe for concurrent use. While subscribers run it keeps one LISTEN
+// connection, and opens up to two more when the pool has none to spare, so that
+// handlers cannot starve their own leases. It needs no closing: these end with
+// the last subscriber.
+type Broker struct {
+	pool     *pgxpool.Pool
+	schema   schema.Name
+	logger   *slog.Logger
+	db       *store.DB
+	listener *wake.Listener
+}
+
+// New checks cfg and does not connect. The pool remains the caller's to close.
+func New(pool *pgxpool.Pool, cfg Config) (*Broker, error) {
+	if pool == nil {
+		return nil, errors.New("broker: the pool is nil; pass one from pgxpool.New")
+	}
+	name, err := schema.Parse(cfg.Schema)
+	if err != nil {
+		return nil, fmt.Errorf("broker: %w", err)
+	}
+	logger := cmp.Or(cfg.Logger, slog.Default())
+	listener, err := wake.NewListener(pool, cfg.ListenURL, name, logger)
+	if err != nil {
+		return nil, fmt.Errorf("broker: %w", err)
+	}
+	return &Broker{pool: pool, schema: name, logger: logger, db: store.NewDB(pool, name), listener: listener}, nil
+}
+
+// Subscribe delivers a queue's messages until ctx ends. Call it once per
+// subscriber, each on its own goroutine. Any number of subscribers, in any number
+// of processes, may share a queue.
+//
+// When ctx ends it stops leasing, lets handlers finish, stores their outcomes,
+// releases the rest and returns nil, or [subscriber.ErrShutdownTimeout] if that took
+// too long. It waits out a database that is down, and returns early only for a
+// wrong cfg or a schema that needs attention: see migrations.ErrNotMigrated and
+// migrations.ErrTooNew.
+func (b *Broker) Subscribe(ctx context.Context, cfg subscriber.Config) error {
+	cfg.Logger = cmp.Or(cfg.Logger, b.logger)
+	return subscriber.Run(ctx, b.db, b.listener, cfg)
+}

@@ -1,0 +1,203 @@
+package store
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+// The cursor is exact, so rewinding it finds only what was changed by hand, by a
+// clock that stepped back, or by a crash that undid asynchronous deletes. It
+// happens rarely, and takes at most a hundredth of the time.
+const (
+	rewindEvery = time.Minute
+	rewindShare = 100
+)
+
+// Request asks for a lease. The parameters of _claim explain the fields.
+type Request struct {
+	Token     int64
+	Lease     time.Duration
+	Count     int
+	Bytes     int64
+	Scan      int
+	Mine      []int64
+	Ended     []int64
+	Stalled   []string
+	Impatient bool
+}
+
+// Claimed is a lease, possibly empty, and what the claim saw of the queue. The
+// results of _claim explain the flags.
+type Claimed struct {
+	Rows                            []Row
+	More, Blocked, Parking, Waiting bool
+	// Advanced is whether the cursor moved forward.
+	Advanced bool
+	// NextDue is zero when no timer or retry is pending.
+	NextDue time.Time
+}
+
+// Row is a leased message.
+type Row struct {
+	Seq               int64
+	CreatedAt         time.Time
+	Attempts, Crashes int
+	// Contested means that a cancel may be removing the message.
+	Contested        bool
+	ID, Key, Subject string
+	Headers          map[string]string
+	Payload          []byte
+}
+
+// Claim leases messages. After an error the lease may exist all the same, and is
+// left to expire.
+func (q *Queue) Claim(ctx context.Context, req Request) (Claimed, error) {
+	began, next := time.Now(), q.cursor
+	rewinding := began.After(q.rewindAt)
+	if rewinding {
+		next.rewind()
+	}
+	from := next.seq
+
+	// The payloads are read after the commit, so that a client that stops reading holds no lock.
+	var batch pgconn.Batch
+	batch.ExecParams(beginSQL, nil, nil, nil, nil)
+	batch.ExecParams(q.sql.claim, [][]byte{
+		q.name, next.param(), intParam(req.Token), intParam(req.Lease.Microseconds()), intParam(int64(req.Count)),
+		intParam(req.Bytes), intParam(int64(req.Scan)), intsParam(req.Mine), intsParam(req.Ended),
+		arrayParam(req.Stalled, appendText), boolParam(req.Impatient),
+	}, nil, nil, nil)
+	batch.ExecParams(commitSQL, nil, nil, nil, nil)
+	batch.ExecParams(q.sql.fetch, [][]byte{q.name, intParam(req.Token)}, nil, nil, []int16{binaryFormat})
+
+	var claimed Claimed
+	err := q.db.run(ctx, &batch, func(statement int, rows *pgconn.ResultReader) error {
+		switch statement {
+		case 1:
+			return claimed.read(firstRow(rows), &next)
+		case 3:
+			for rows.NextRow() {
+				row, err := decodeRow(rows.Values())
+				if err != nil {
+					return err
+				}
+				claimed.Rows = append(claimed.Rows, row)
+			}
+		}
+		return nil
+	})
+	if err != nil {
+		return Claimed{}, fmt.Errorf("lease messages: %w", err)
+	}
+	claimed.Advanced = next.seq > from
+	if rewinding {
+		q.rewindAt = time.Now().Add(max(rewindEvery, rewindShare*time.Since(began)))
+	}
+	if q.serverChanged(next.server) {
+		claimed.More = true
+	} else {
+		q.cursor = next
+	}
+	return claimed, nil
+}
+
+// serverChanged starts over if the cursor comes from another server, or from before a restart.
+func (q *Queue) serverChanged(server string) bool {
+	if q.cursor.server == "" || q.cursor.server == server {
+		return false
+	}
+	q.cursor = newCursor()
+	return true
+}
+
+func (c *Claimed) read(f *fields, next *cursor) error {
+	c.More, c.Blocked, c.Parking, c.Waiting, c.NextDue = f.bool(), f.bool(), f.bool(), f.bool(), f.moment()
+	next.seq = f.int()
+	top := f.int()
+	snapshot := bytes.Split(f.next(), []byte(":")) // xmin:xmax:running
+	if len(snapshot) != 3 {
+		return errors.Join(f.err, errors.New("the database returned a malformed snapshot"))
+	}
+	next.observe(f.parse(snapshot[1]), f.list(snapshot[2]), top, f.int())
+	next.timerAt, next.timerSeq, next.leasesAt, next.server = f.text(), f.int(), f.text(), f.text()
+	return f.err
+}
+
+const (
+	binaryFormat = 1
+	// postgresEpoch is the start of the year 2000 in Unix microseconds.
+	postgresEpoch = 946_684_800_000_000
+)
+
+// decodeRow reads the columns of _fetch, in binary format.
+func decodeRow(v [][]byte) (Row, error) {
+	if len(v) < 10 || len(v[0]) != 8 || len(v[1]) != 8 || len(v[2]) != 4 || len(v[3]) != 4 || len(v[4]) != 1 {
+		return Row{}, errors.New("the database returned a malformed message")
+	}
+	row := Row{
+		Seq:       int64(binary.BigEndian.Uint64(v[0])),
+		CreatedAt: time.UnixMicro(postgresEpoch + int64(binary.BigEndian.Uint64(v[1]))),
+		Attempts:  int(binary.BigEndian.Uint32(v[2])),
+		Crashes:   int(binary.BigEndian.Uint32(v[3])),
+		Contested: v[4][0] != 0,
+		ID:        string(v[5]),
+		Key:       string(v[6]),
+		Subject:   string(v[7]),
+		Payload:   bytes.Clone(v[9]),
+	}
+	if v[8] != nil {
+		// Publishing stores only objects of strings. A value that was put there
+		// by hand is dropped rather than allowed to stop the queue.
+		_ = json.Unmarshal(v[8], &row.Headers)
+	}
+	return row, nil
+}
+
+// Glance is what a poll saw.
+type Glance struct {
+	// Work is whether a claim could find something.
+	Work bool
+	// Guarded is whether some subscriber holds the gate, so that publishers notify.
+	Guarded bool
+	NextDue time.Time
+}
+
+// Peek polls the queue with one read-only statement.
+func (q *Queue) Peek(ctx context.Context) (Glance, error) {
+	var glance Glance
+	var server string
+	err := q.query(ctx, q.sql.peek, [][]byte{q.name, q.cursor.param()}, func(f *fields) {
+		glance.Work, glance.NextDue, glance.Guarded, server = f.bool(), f.moment(), f.bool(), f.text()
+	})
+	if err != nil {
+		return Glance{}, fmt.Errorf("poll for messages: %w", err)
+	}
+	glance.Work = q.serverChanged(server) || glance.Work || time.Now().After(q.rewindAt)
+	return glance, nil
+}
+
+// HasBacklog reports whether anything is left but timers and held keys.
+func (q *Queue) HasBacklog(ctx context.Context) (left bool, err error) {
+	if err := q.query(ctx, q.sql.backlog, [][]byte{q.name}, func(f *fields) { left = f.bool() }); err != nil {
+		return false, fmt.Errorf("look for remaining messages: %w", err)
+	}
+	return left, nil
+}
+
+// query runs one statement that returns one row.
+func (q *Queue) query(ctx context.Context, sql string, params [][]byte, read func(*fields)) error {
+	var batch pgconn.Batch
+	batch.ExecParams(sql, params, nil, nil, nil)
+	return q.db.run(ctx, &batch, func(_ int, rows *pgconn.ResultReader) error {
+		f := firstRow(rows)
+		read(f)
+		return f.err
+	})
+}

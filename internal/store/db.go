@@ -1,0 +1,205 @@
+// Package store makes a subscriber's database calls.
+//
+// Every call is one round trip of unnamed statements, whatever query mode the
+// pool has, so it needs no preparing and works behind a transaction pooler.
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/postern-outbox/postern/internal/schema"
+	"github.com/postern-outbox/postern/migrations"
+)
+
+const (
+	// poolPatience is how long a call waits for the application's pool before it turns to the reserve.
+	poolPatience = 250 * time.Millisecond
+	// poolDistrust is how long the reserve is preferred after the pool's
+	// connections proved dead or read-only, as the others are likely to be too.
+	poolDistrust = 15 * time.Second
+	reserveConns = 2
+	// ConnectTimeout applies to each host, where the pool's settings have none.
+	ConnectTimeout = 3 * time.Second
+)
+
+// DB is the application's pool, backed by a reserve of connections for the
+// times when handlers hold all of it.
+type DB struct {
+	pool   *pgxpool.Pool
+	schema schema.Name
+
+	mu            sync.Mutex
+	users         int
+	reserve       *pgxpool.Pool
+	distrustUntil time.Time
+}
+
+// NewDB does not connect.
+func NewDB(pool *pgxpool.Pool, name schema.Name) *DB {
+	return &DB{pool: pool, schema: name}
+}
+
+// Ready reports whether the schema suits this binary.
+func (db *DB) Ready(ctx context.Context) error {
+	pool := db.pool
+	if !db.poolIsUsable() {
+		pool = db.reservePool()
+	}
+	err := migrations.Ready(ctx, pool, db.schema.String())
+	if err != nil && !NeedsOperator(err) {
+		db.distrust(pool, err)
+	}
+	return err
+}
+
+// retain keeps the reserve open until release is called.
+func (db *DB) retain() error {
+	db.mu.Lock()
+	defer db.mu.Unlock()
+	if db.users == 0 {
+		cfg := db.pool.Config()
+		cfg.MaxConns, cfg.MinConns, cfg.MinIdleConns = reserveConns, 0, 0
+		cfg.MaxConnIdleTime, cfg.PingTimeout = time.Minute, time.Second
+		RequirePrimary(&cfg.ConnConfig.Config)
+		reserve, err := pgxpool.NewWithConfig(context.Background(), cfg)
+		if err != nil {
+			return fmt.Errorf("set up the reserve connections: %w", err)
+		}
+		db.reserve = reserve
+	}
+	db.users++
+	return nil
+}
+
+// release waits for the reserve to close, but not past the end of ctx: closing a
+// connection to a server that has gone silent takes a long time.
+func (db *DB) release(ctx context.Context) {
+	db.mu.Lock()
+	db.users--
+	last, reserve := db.users == 0, db.reserve
+	db.mu.Unlock()
+	if !last {
+		return
+	}
+	closed := make(chan struct{})
+	go func() {
+		defer close(closed)
+		reserve.Close()
+	}()
+	select {
+	case <-closed:
+	case <-ctx.Done():
+	}
+}
+
+// RequirePrimary makes a connection pass over hosts that are silent or read-only.
+func RequirePrimary(cfg *pgconn.Config) {
+	if cfg.ConnectTimeout == 0 {
+		cfg.ConnectTimeout = ConnectTimeout
+	}
+	if cfg.ValidateConnect == nil {
+		cfg.ValidateConnect = pgconn.ValidateConnectTargetSessionAttrsReadWrite
+	}
+}
+
+func (db *DB) reservePool() *pgxpool.Pool {
+	db.mu.Lock()
+	defer db.mu.Unlock()
+	return db.reserve
+}
+
+func (db *DB) poolIsUsable() bool {
+	db.mu.Lock()
+	distrusted := time.Now().Before(db.distrustUntil)
+	db.mu.Unlock()
+	stat := db.pool.Stat()
+	return !distrusted && stat.AcquiredConns() < stat.MaxConns()
+}
+
+func (db *DB) acquire(ctx context.Context) (*pgxpool.Pool, *pgxpool.Conn, error) {
+	if db.poolIsUsable() {
+		brief, cancel := context.WithTimeout(ctx, poolPatience)
+		conn, err := db.pool.Acquire(brief)
+		cancel()
+		if err == nil {
+			return db.pool, conn, nil
+		}
+	}
+	reserve := db.reservePool()
+	conn, err := reserve.Acquire(ctx)
+	if err != nil && db.pool.Stat().IdleConns() > 0 && ctx.Err() == nil {
+		// The server may be out of connections while the pool has some.
+		if conn, poolErr := db.pool.Acquire(ctx); poolErr == nil {
+			return db.pool, conn, nil
+		}
+	}
+	return reserve, conn, err
+}
+
+// distrust acts on an error that tells against a pool's other connections too.
+func (db *DB) distrust(pool *pgxpool.Pool, err error) {
+	readOnly := sqlState(err) == "25006"
+	if !readOnly && !errors.Is(err, context.DeadlineExceeded) {
+		return
+	}
+	if readOnly || pool != db.pool {
+		pool.Reset()
+	}
+	if pool == db.pool {
+		db.mu.Lock()
+		defer db.mu.Unlock()
+		db.distrustUntil = time.Now().Add(poolDistrust)
+	}
+}
+
+// run sends batch and gives read each statement's result, numbered from 0.
+func (db *DB) run(ctx context.Context, batch *pgconn.Batch, read func(int, *pgconn.ResultReader) error) error {
+	pool, conn, err := db.acquire(ctx)
+	if err != nil {
+		return err
+	}
+	// A connection left in a failed transaction is closed on release.
+	defer conn.Release()
+	results := conn.Conn().PgConn().ExecBatch(ctx, batch)
+	var readErr error
+	for i := 0; results.NextResult(); i++ {
+		rows := results.ResultReader()
+		if readErr == nil {
+			readErr = read(i, rows)
+		}
+		_, _ = rows.Close() // results.Close repeats the error
+	}
+	if err := results.Close(); err != nil {
+		db.distrust(pool, err)
+		switch sqlState(err) {
+		case "3F000", "42P01", "42883", "42704": // no such schema, table, function or type
+			return fmt.Errorf("%w: %w", migrations.ErrNotMigrated, err)
+		}
+		return err
+	}
+	return readErr
+}
+
+// NeedsOperator reports whether err is about the schema, so that trying again is no use.
+func NeedsOperator(err error) bool {
+	return errors.Is(err, migrations.ErrNotMigrated) || errors.Is(err, migrations.ErrTooNew)
+}
+
+// IsLeaseLost reports whether err comes from [Queue.AckInTransaction] finding no lease.
+func IsLeaseLost(err error) bool { return sqlState(err) == "PO001" }
+
+// sqlState works for pgx and lib/pq alike.
+func sqlState(err error) string {
+	var coded interface{ SQLState() string }
+	if errors.As(err, &coded) {
+		return coded.SQLState()
+	}
+	return ""
+}

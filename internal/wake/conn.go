@@ -1,0 +1,266 @@
+package wake
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
+
+	"github.com/postern-outbox/postern/internal/store"
+)
+
+const (
+	heartbeat        = 5 * time.Second
+	statementTimeout = 3 * time.Second
+	connectTimeout   = 10 * time.Second
+	maxReconnectWait = 2 * time.Second
+	// poolerRecheck is how long a pooler is taken to stay one.
+	poolerRecheck = 10 * time.Minute
+
+	// If the exclusive lock fails, the shared one tells a subscriber (it fails too) from publishers.
+	guardSQL = `SELECT CASE WHEN pg_try_advisory_lock(g) THEN 'held' WHEN pg_try_advisory_xact_lock_shared(g) THEN 'open' ELSE 'other' END
+		FROM @schema@._gate($1) g`
+	openSQL = `SELECT pg_notify('postern_@hash@', $2), pg_advisory_unlock(@schema@._gate($1))`
+)
+
+var errPooler = errors.New("the connection goes through a pooler, which cannot carry LISTEN")
+
+// run keeps a connection listening until ctx ends.
+func (s *session) run(ctx context.Context) {
+	var wait time.Duration
+	for reported := false; ; {
+		listened, err := s.listen(ctx)
+		s.setListening(false)
+		if ctx.Err() != nil {
+			return
+		}
+		if listened {
+			wait, reported = 0, false
+		}
+		wait = min(max(2*wait, 50*time.Millisecond), maxReconnectWait)
+		pooled := errors.Is(err, errPooler)
+		if pooled {
+			wait = poolerRecheck
+		}
+		switch {
+		case reported:
+		case pooled:
+			s.logger.Info("subscribers poll; give a direct listen URL to have them woken at once", "reason", err)
+		default:
+			s.logger.Warn("subscribers poll until the LISTEN connection is back", "error", err)
+		}
+		reported = true
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(wait):
+		}
+	}
+}
+
+// listen serves one connection until it fails or ctx ends.
+func (s *session) listen(ctx context.Context) (listened bool, err error) {
+	echo, echoed := openedPrefix+rand.Text(), false
+	conn, err := s.connect(ctx, func(c *pgconn.PgConn, n *pgconn.Notification) {
+		echoed = echoed || n.Payload == echo
+		s.dispatch(n.Payload, n.PID == c.PID())
+	})
+	if err != nil {
+		return false, err
+	}
+	defer s.hangUp(conn)
+
+	// A pooler answers with a process id of its own. One that the user named for
+	// LISTEN may be in session mode, so it gets the chance to pass a notification on.
+	var pid uint32
+	if err := s.queryRow(ctx, conn, &pid, `SELECT pg_backend_pid()`); err != nil {
+		return false, err
+	}
+	proxied := pid != conn.PgConn().PID()
+	if proxied && s.direct == nil {
+		return false, errPooler
+	}
+	if err := s.exec(ctx, conn, "LISTEN "+s.schema.Channel()); err != nil {
+		return false, err
+	}
+	if proxied {
+		if err := s.awaitEcho(ctx, conn, echo, &echoed); err != nil {
+			return false, err
+		}
+	}
+
+	s.setListening(true)
+	for checkAt := time.Now().Add(heartbeat); err == nil && ctx.Err() == nil; {
+		if err = s.runErrands(ctx, conn); err == nil {
+			err = s.wait(ctx, conn, checkAt)
+		}
+		if err == nil && ctx.Err() == nil && !time.Now().Before(checkAt) {
+			err = s.checkPulse(ctx, conn)
+			checkAt = time.Now().Add(heartbeat)
+		}
+	}
+	if ctx.Err() != nil && err == nil {
+		err = s.runErrands(ctx, conn) // lets go of the gates, which wakes other processes
+	}
+	return true, err
+}
+
+func (s *session) connect(ctx context.Context, notified pgconn.NotificationHandler) (*pgx.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
+	defer cancel()
+	hooks := s.pool.Config()
+	cfg := hooks.ConnConfig
+	if s.direct != nil {
+		cfg = s.direct.Copy()
+	} else if hooks.BeforeConnect != nil {
+		if err := hooks.BeforeConnect(ctx, cfg); err != nil {
+			return nil, fmt.Errorf("the pool's BeforeConnect: %w", err)
+		}
+	}
+	store.RequirePrimary(&cfg.Config)
+	cfg.OnNotification = notified
+	cfg.DefaultQueryExecMode = pgx.QueryExecModeExec
+	// The wait for a notification is interrupted often, which must not send cancel requests.
+	cfg.BuildContextWatcherHandler = func(c *pgconn.PgConn) ctxwatch.Handler {
+		return &pgconn.DeadlineContextWatcherHandler{Conn: c.Conn()}
+	}
+	conn, err := pgx.ConnectConfig(ctx, cfg)
+	if err != nil {
+		return nil, err
+	}
+	if s.direct == nil && hooks.AfterConnect != nil {
+		if err := hooks.AfterConnect(ctx, conn); err != nil {
+			s.hangUp(conn)
+			return nil, fmt.Errorf("the pool's AfterConnect: %w", err)
+		}
+	}
+	return conn, nil
+}
+
+func (s *session) hangUp(conn *pgx.Conn) {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	_ = conn.Close(ctx) // the server drops the locks however the connection ends
+}
+
+// awaitEcho sends a notification through the pool and waits for it on conn.
+func (s *session) awaitEcho(ctx context.Context, conn *pgx.Conn, echo string, echoed *bool) error {
+	brief, cancel := context.WithTimeout(ctx, statementTimeout)
+	defer cancel()
+	if _, err := s.pool.Exec(brief, `SELECT pg_notify($1, $2)`, pgx.QueryExecModeExec, s.schema.Channel(), echo); err != nil {
+		return err
+	}
+	for !*echoed {
+		if err := conn.PgConn().WaitForNotification(brief); err != nil {
+			return errors.Join(errPooler, s.exec(ctx, conn, "UNLISTEN "+s.schema.Channel()))
+		}
+	}
+	return nil
+}
+
+// wait takes notifications until the deadline, or until there is an errand.
+func (s *session) wait(ctx context.Context, conn *pgx.Conn, deadline time.Time) error {
+	ctx, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
+	s.mu.Lock()
+	if s.interrupt = cancel; len(s.errands) > 0 {
+		cancel()
+	}
+	s.mu.Unlock()
+	for {
+		if err := conn.PgConn().WaitForNotification(ctx); err != nil {
+			if ctx.Err() != nil && !conn.IsClosed() {
+				return nil
+			}
+			return err
+		}
+	}
+}
+
+func (s *session) checkPulse(ctx context.Context, conn *pgx.Conn) error {
+	var readOnly string
+	if err := s.queryRow(ctx, conn, &readOnly, `SHOW transaction_read_only`); err != nil {
+		return fmt.Errorf("heartbeat: %w", err)
+	}
+	if readOnly == "on" {
+		return errors.New("the server has become read-only")
+	}
+	return nil
+}
+
+func (s *session) runErrands(ctx context.Context, conn *pgx.Conn) error {
+	s.mu.Lock()
+	errands := s.errands
+	s.errands = map[string]struct{}{}
+	s.mu.Unlock()
+	for queue := range errands {
+		if err := s.tend(ctx, conn, queue); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// tend takes or lets go of one gate, as its state asks.
+func (s *session) tend(ctx context.Context, conn *pgx.Conn, queue string) error {
+	s.mu.Lock()
+	g := s.gates[queue]
+	if g == nil {
+		s.mu.Unlock()
+		return nil
+	}
+	unwatched := len(g.watches) == 0
+	letGo, take := g.held && (g.hot || unwatched), !g.held && len(g.wanted) > 0 && !unwatched
+	if letGo {
+		g.held, g.hot = false, false
+		g.opened(time.Now())
+	}
+	if unwatched {
+		delete(s.gates, queue)
+	}
+	if !take {
+		g.answer()
+	}
+	s.mu.Unlock()
+
+	if letGo {
+		return s.exec(ctx, conn, s.schema.Render(openSQL), queue, openedPrefix+queue)
+	}
+	if !take {
+		return nil
+	}
+	asked := time.Now()
+	var result string
+	if err := s.queryRow(ctx, conn, &result, s.schema.Render(guardSQL), queue); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	g.held = result == "held"
+	// The other holder may have let go, and said so, while the answer was on its way.
+	if g.held || result == "other" && g.lingerUntil.Before(asked) {
+		g.guardedAt = time.Now()
+		g.ring() // for the one more look, by every watch
+	}
+	g.answer()
+	return nil
+}
+
+// exec and queryRow outlast ctx by a little, as an interrupted statement would cost the connection.
+func (s *session) exec(ctx context.Context, conn *pgx.Conn, sql string, args ...any) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), statementTimeout)
+	defer cancel()
+	_, err := conn.Exec(ctx, sql, args...)
+	return err
+}
+
+func (s *session) queryRow(ctx context.Context, conn *pgx.Conn, into any, sql string, args ...any) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), statementTimeout)
+	defer cancel()
+	return conn.QueryRow(ctx, sql, args...).Scan(into)
+}

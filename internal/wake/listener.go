@@ -1,0 +1,120 @@
+// Package wake tells idle subscribers that a message has been published.
+//
+// Publishers notify only while the queue's gate, an advisory lock, is held
+// exclusively. Otherwise they hold it shared until they commit. So once a
+// subscriber knows that the gate is held, one more look at the queue is enough:
+// everything after that comes with a notification.
+//
+// Whoever lets go of a gate says so with a notification, because other
+// subscribers may be asleep behind it. A gate is let go when notifications come
+// fast enough to slow the publishers' commits; subscribers then poll briskly.
+package wake
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/postern-outbox/postern/internal/schema"
+)
+
+// Listener keeps one LISTEN connection for as long as it has watches.
+type Listener struct {
+	pool   *pgxpool.Pool
+	direct *pgx.ConnConfig // nil: connect as the pool does
+	schema schema.Name
+	logger *slog.Logger
+
+	mu      sync.Mutex
+	session *session
+}
+
+// NewListener does not connect. listenURL may be empty.
+func NewListener(pool *pgxpool.Pool, listenURL string, name schema.Name, logger *slog.Logger) (*Listener, error) {
+	l := &Listener{pool: pool, schema: name, logger: logger}
+	if listenURL != "" {
+		cfg, err := pgxpool.ParseConfig(listenURL)
+		if err != nil {
+			// The parser's error can quote the URL.
+			return nil, errors.New("the listen URL does not parse; write it as postgres://user:password@host:5432/database")
+		}
+		l.direct = cfg.ConnConfig
+	}
+	return l, nil
+}
+
+// Watch is one subscriber's interest in a queue.
+type Watch struct {
+	// C receives when the queue is worth a look. Signals that nobody took are merged.
+	C <-chan struct{}
+
+	signal   chan struct{}
+	queue    string
+	listener *Listener
+	session  *session
+}
+
+// Watch starts to watch queue. Close the watch when done.
+func (l *Listener) Watch(queue string) *Watch {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.session == nil {
+		l.session = startSession(l)
+	}
+	signal := make(chan struct{}, 1)
+	w := &Watch{C: signal, signal: signal, queue: queue, listener: l, session: l.session}
+	l.session.add(w)
+	return w
+}
+
+// Close ends the watch. The last one also ends the connection, and waits for that until ctx ends.
+func (w *Watch) Close(ctx context.Context) {
+	l := w.listener
+	l.mu.Lock()
+	last := w.session.remove(w)
+	if last {
+		l.session = nil
+	}
+	l.mu.Unlock()
+	if last {
+		w.session.stop(ctx)
+	}
+}
+
+func (w *Watch) ring() {
+	select {
+	case w.signal <- struct{}{}:
+	default:
+	}
+}
+
+// State is what is known of a queue's gate.
+type State int
+
+const (
+	// Deaf means that there is no LISTEN connection, so only polling finds messages.
+	Deaf State = iota
+	// Open means that publishers do not notify, and the gate is worth a try.
+	Open
+	// Lingering means that the gate was let go a moment ago, and is to be left open.
+	Lingering
+	// Guarded means that this or another process holds the gate.
+	Guarded
+)
+
+// State costs no statement.
+func (w *Watch) State() State { return w.session.state(w.queue) }
+
+// Guard tries for the gate, and returns Open if a publisher's transaction keeps it out.
+func (w *Watch) Guard(ctx context.Context) State {
+	w.session.request(ctx, w.queue)
+	return w.State()
+}
+
+// Unguarded reports that a poll begun at the given time found nobody holding the gate.
+func (w *Watch) Unguarded(at time.Time) { w.session.unguarded(w.queue, at) }

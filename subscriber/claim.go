@@ -1,0 +1,123 @@
+package subscriber
+
+import (
+	"context"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/postern-outbox/postern/internal/store"
+	"github.com/postern-outbox/postern/internal/wake"
+)
+
+const (
+	// callTimeout bounds a database call that moves no payloads.
+	callTimeout = 10 * time.Second
+	// parkingScan is how many rows a claim looks at while keys block the way.
+	parkingScan = 5000
+	// parkAfter is how long the cursor waits behind another subscriber's keys before it parks their rows.
+	parkAfter = 200 * time.Millisecond
+)
+
+// claimer takes leases. Its fields belong to one goroutine.
+type claimer struct {
+	*engine
+	// dbCtx lets a claim finish at shutdown, so that its lease is released rather than left to expire.
+	dbCtx context.Context
+	watch *wake.Watch // nil when draining
+
+	last         store.Claimed // without its rows
+	leased       int
+	foundAt      time.Time // when a claim last leased something
+	blockedSince time.Time
+	impatient    bool
+}
+
+// run returns when ctx ends or the queue is drained, and with an error only about the schema.
+func (c *claimer) run(ctx context.Context) error {
+	for retry := (backoff{}); c.awaitRoom(ctx); {
+		err := c.claim()
+		if err == nil {
+			retry = backoff{}
+			c.report(stallClaim, nil)
+			if c.last.More {
+				continue
+			}
+			var drained bool
+			if drained, err = c.idle(ctx); drained {
+				return nil
+			}
+		}
+		switch {
+		case err == nil || ctx.Err() != nil:
+		case store.NeedsOperator(err):
+			return err
+		default:
+			c.report(stallClaim, err)
+			sleep(ctx, retry.next())
+		}
+	}
+	return nil
+}
+
+func (c *claimer) claim() error {
+	if c.watch != nil {
+		select {
+		case <-c.watch.C: // this claim answers it
+		default:
+		}
+	}
+	req := c.request()
+	ctx, cancel := context.WithTimeout(c.dbCtx, max(c.cfg.Lease, callTimeout))
+	defer cancel()
+	asked := time.Now()
+	claimed, err := c.queue.Claim(ctx, req)
+	took := time.Since(asked)
+	if hook := c.cfg.Hooks.Leased; hook != nil && len(claimed.Rows) > 0 {
+		hook(c.cfg.Queue, len(claimed.Rows), took)
+	}
+
+	c.mu.Lock()
+	c.claiming = false
+	c.expectMore = claimed.More && len(claimed.Rows) == req.Count
+	c.keysWait = claimed.Waiting || claimed.Blocked
+	if err != nil {
+		c.ended = append(c.ended, req.Ended...)
+	} else if len(claimed.Rows) > 0 {
+		c.admit(req.Token, claimed.Rows, asked)
+	}
+	c.probing = false
+	c.wakeWorkers.Signal()
+	if c.unstored > 0 {
+		c.wakeFlusher.send()
+	}
+	c.mu.Unlock()
+
+	if c.leased = len(claimed.Rows); c.leased > 0 {
+		c.foundAt = time.Now()
+	}
+	claimed.Rows = nil
+	c.last = claimed
+	// Another subscriber that works through a key moves the cursor on. One that does not is in the way.
+	if !claimed.Blocked || claimed.Advanced || c.blockedSince.IsZero() {
+		c.blockedSince = asked
+	}
+	c.impatient = c.impatient && claimed.Parking || claimed.Blocked && time.Since(c.blockedSince) > parkAfter+took
+	return err
+}
+
+func (c *claimer) request() store.Request {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	req := store.Request{
+		Token: rand.Int64(), Lease: c.cfg.Lease, Count: c.leaseSize(), Bytes: max(min(c.cfg.MaxBytes/2, c.cfg.MaxBytes-c.heldBytes), 1),
+		Mine: slices.Collect(maps.Keys(c.leases)), Ended: c.ended, Stalled: c.sweepLanes(), Impatient: c.impatient,
+	}
+	req.Scan = req.Count
+	if c.last.Parking && c.leased < req.Count || c.impatient {
+		req.Scan = max(req.Count, parkingScan)
+	}
+	c.ended, c.claiming, c.lookAgain, c.probing = nil, true, false, c.paused
+	return req
+}

@@ -1,0 +1,142 @@
+package subscriber
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"time"
+	"unicode/utf8"
+)
+
+// Config describes a subscriber. Queue and one of the two handlers are required.
+// Zero means the default everywhere else.
+type Config struct {
+	Queue        string
+	Handler      Handler
+	BatchHandler BatchHandler
+	// Middleware wraps Handler, the first outermost.
+	Middleware []Middleware
+
+	// Workers bounds the handler calls under way. The default is 16, or 4 with a BatchHandler.
+	Workers int
+	// BatchSize bounds a BatchHandler's batch. The default is 500, the limit 10,000.
+	BatchSize int
+	// BatchWait is how long a partial batch waits for more messages to be
+	// published. By default it does not wait.
+	BatchWait time.Duration
+	// Timeout ends a handler call's context. By default there is none.
+	Timeout time.Duration
+
+	// Retry is Exponential(time.Second, 5*time.Minute) by default.
+	Retry RetryPolicy
+	// MaxAttempts is how many failures send a message to the dead letters. The default is 10.
+	MaxAttempts int
+	// HoldKeys makes a dead letter's key wait until that dead letter is
+	// redriven or purged. By default the key goes on.
+	HoldKeys bool
+
+	// Lease is how long the messages of a process that died stay out of reach.
+	// Leases are renewed, so it does not limit a handler. The default is 15 s,
+	// the minimum 100 ms.
+	Lease time.Duration
+	// LeaseSize is how many messages are leased at a time, 10,000 at most. By
+	// default it follows the handler's speed, up to 2,000, so that a slow
+	// subscriber leaves work to the others.
+	LeaseSize int
+	// MaxBytes bounds the payloads held in memory, but for one message that does
+	// not fit. The default is 32 MiB.
+	MaxBytes int64
+
+	// FlushSize is how many outcomes are stored at a time, 10,000 at most.
+	// Workers wait while twice as many are unstored, so 1 leaves a crash the
+	// least to repeat. The default is 2,000.
+	FlushSize int
+	// FlushWait is how long an outcome waits for its flush to fill. By default
+	// that is 10 ms while other messages are being handled, and no time otherwise.
+	FlushWait time.Duration
+	// AsyncAck commits deletes without waiting for the disk. A database crash can
+	// then repeat the last fraction of a second's messages. None is lost.
+	AsyncAck bool
+
+	// PollInterval is how often an idle subscriber looks for messages that no
+	// notification announced. The default is 1 s.
+	PollInterval time.Duration
+	// ShutdownTimeout bounds the time from the end of the context to the
+	// subscriber's return. Its last fifth is kept for storing outcomes. The default is 20 s.
+	ShutdownTimeout time.Duration
+	// Drain stops the subscriber once nothing is left to deliver. It waits for
+	// retries and for other subscribers' leases, but not for timers or held keys.
+	Drain bool
+
+	// Logger is the broker's by default.
+	Logger *slog.Logger
+	Hooks  Hooks
+}
+
+const (
+	maxBatch         = 10_000
+	maxAdaptiveLease = 2_000
+	minLease         = 100 * time.Millisecond
+	maxQueueBytes    = 255
+)
+
+// Validate reports what is wrong with c. Subscribing checks the same.
+func (c Config) Validate() error {
+	var problems []error
+	complain := func(wrong bool, format string, args ...any) {
+		if wrong {
+			problems = append(problems, fmt.Errorf("subscriber config: "+format, args...))
+		}
+	}
+	complain(c.Queue == "", "Queue is empty; name the queue to read")
+	complain(len(c.Queue) > maxQueueBytes, "Queue has %d bytes; the limit is %d", len(c.Queue), maxQueueBytes)
+	complain(!utf8.ValidString(c.Queue) || strings.Contains(c.Queue, "\x00"), "Queue holds NUL or invalid UTF-8; use a printable name")
+	complain((c.Handler == nil) == (c.BatchHandler == nil), "set either Handler or BatchHandler")
+	complain(c.BatchHandler != nil && len(c.Middleware) > 0, "Middleware wraps a Handler only; wrap the BatchHandler itself")
+	complain(c.BatchHandler == nil && (c.BatchSize != 0 || c.BatchWait != 0), "BatchSize and BatchWait need a BatchHandler")
+	complain(c.Lease > 0 && c.Lease < minLease, "Lease is %v; the minimum is %v", c.Lease, minLease)
+
+	type field struct {
+		name  string
+		value int64
+	}
+	sizes := []field{{"BatchSize", int64(c.BatchSize)}, {"LeaseSize", int64(c.LeaseSize)}, {"FlushSize", int64(c.FlushSize)}}
+	for _, f := range sizes {
+		complain(f.value > maxBatch, "%s is %d; the limit is %d", f.name, f.value, maxBatch)
+	}
+	for _, f := range append(sizes,
+		field{"Workers", int64(c.Workers)}, field{"MaxAttempts", int64(c.MaxAttempts)}, field{"MaxBytes", c.MaxBytes},
+		field{"BatchWait", int64(c.BatchWait)}, field{"Timeout", int64(c.Timeout)}, field{"Lease", int64(c.Lease)},
+		field{"FlushWait", int64(c.FlushWait)}, field{"PollInterval", int64(c.PollInterval)},
+		field{"ShutdownTimeout", int64(c.ShutdownTimeout)},
+	) {
+		complain(f.value < 0, "%s is negative; use 0 for the default", f.name)
+	}
+	return errors.Join(problems...)
+}
+
+// withDefaults leaves LeaseSize and FlushWait at zero, which means adaptive.
+func (c Config) withDefaults() Config {
+	if c.BatchHandler != nil {
+		c.Workers, c.BatchSize = cmp.Or(c.Workers, 4), cmp.Or(c.BatchSize, 500)
+	} else {
+		c.Workers, c.BatchSize = cmp.Or(c.Workers, 16), 1
+	}
+	for _, wrap := range slices.Backward(c.Middleware) {
+		c.Handler = wrap(c.Handler)
+	}
+	if c.Retry == nil {
+		c.Retry = Exponential(time.Second, 5*time.Minute)
+	}
+	c.MaxAttempts = cmp.Or(c.MaxAttempts, 10)
+	c.Lease = cmp.Or(c.Lease, 15*time.Second)
+	c.MaxBytes = cmp.Or(c.MaxBytes, 32<<20)
+	c.FlushSize = cmp.Or(c.FlushSize, maxAdaptiveLease)
+	c.PollInterval = cmp.Or(c.PollInterval, time.Second)
+	c.ShutdownTimeout = cmp.Or(c.ShutdownTimeout, 20*time.Second)
+	c.Logger = cmp.Or(c.Logger, slog.Default()).With("queue", c.Queue)
+	return c
+}

@@ -1,0 +1,223 @@
+package subscriber
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/postern-outbox/postern/internal/store"
+	"github.com/postern-outbox/postern/internal/wake"
+)
+
+// ErrShutdownTimeout means that handlers were still running, or outcomes were
+// still unstored, at [Config.ShutdownTimeout]. Those messages will be delivered again.
+var ErrShutdownTimeout = errors.New("shutdown ran out of time; the unfinished messages will be delivered again")
+
+// engine is a running subscriber.
+type engine struct {
+	cfg   Config
+	queue *store.Queue
+	// handlerCtx has the caller's values, and ends when shutdown gives up on the handlers.
+	handlerCtx context.Context
+
+	wakeClaimer, wakeFlusher signal
+	// wakeShutdown receives, once stopping, when a message gets or stores its outcome.
+	wakeShutdown signal
+
+	mu          sync.Mutex
+	wakeWorkers *sync.Cond
+	stopping    bool
+
+	leases map[int64]*lease
+	ended  []int64 // tokens of finished leases, for the next claim to remove
+
+	// Every held message is queued, running (or deferred), or unstored.
+	held, queued, running, unstored int
+	heldBytes                       int64
+
+	backlog
+	claimState
+	flushState
+	pauseState
+
+	stalls stalls
+}
+
+// signal wakes one goroutine. Signals that it has not taken yet are merged.
+type signal chan struct{}
+
+func (s signal) send() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
+}
+
+// Run is the engine behind the Subscribe method of a broker, which is how
+// applications run a subscriber. Its parameters are internal, and may change.
+func Run(ctx context.Context, db *store.DB, listener *wake.Listener, cfg Config) error {
+	if err := cfg.Validate(); err != nil {
+		return err
+	}
+	cfg = cfg.withDefaults()
+	queue, err := db.Open(cfg.Queue)
+	if err != nil {
+		return err
+	}
+
+	// After ctx ends, handlers get most of the time, and database calls all of it.
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	handlerCtx, abandonHandlers := outlast(ctx, cfg.ShutdownTimeout*4/5)
+	defer abandonHandlers()
+	dbCtx, abandonDatabase := outlast(ctx, cfg.ShutdownTimeout)
+	defer abandonDatabase()
+	defer func() {
+		stop()
+		queue.Close(dbCtx)
+	}()
+
+	e := &engine{
+		cfg: cfg, queue: queue, handlerCtx: handlerCtx, leases: map[int64]*lease{},
+		wakeClaimer: make(signal, 1), wakeFlusher: make(signal, 1), wakeShutdown: make(signal, 1),
+	}
+	e.wakeWorkers = sync.NewCond(&e.mu)
+	e.lanes = map[string]*lane{}
+	if err := e.awaitSchema(ctx, db); err != nil || ctx.Err() != nil {
+		return err
+	}
+
+	var workers, keepers sync.WaitGroup
+	for range cfg.Workers {
+		workers.Go(e.work)
+	}
+	keepCtx, dismissKeepers := context.WithCancel(dbCtx)
+	keepers.Go(func() { e.flushLoop(keepCtx) })
+	keepers.Go(func() { e.renewLoop(keepCtx) })
+
+	// Workers stop at once, even if the claimer is in the middle of a call.
+	context.AfterFunc(ctx, e.beginShutdown)
+	claimer := claimer{engine: e, dbCtx: handlerCtx}
+	if !cfg.Drain {
+		claimer.watch = listener.Watch(cfg.Queue)
+	}
+	claimErr := claimer.run(ctx)
+	stop()
+	if claimer.watch != nil {
+		defer claimer.watch.Close(dbCtx)
+	}
+
+	handlersDone, stored := e.finishShutdown(dbCtx, claimErr != nil)
+	dismissKeepers()
+	keepers.Wait()
+	if handlersDone {
+		workers.Wait()
+	}
+	e.dropLeases(dbCtx)
+	if claimErr == nil && (!handlersDone || !stored) {
+		return ErrShutdownTimeout
+	}
+	return claimErr
+}
+
+// outlast returns a context with the values of ctx that ends grace after ctx does.
+func outlast(ctx context.Context, grace time.Duration) (context.Context, context.CancelFunc) {
+	longer, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	context.AfterFunc(ctx, func() {
+		sleep(longer, grace)
+		cancel()
+	})
+	return longer, cancel
+}
+
+// sleep reports whether the whole time passed before ctx ended.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// awaitSchema waits for the database, and returns an error only about the schema.
+func (e *engine) awaitSchema(ctx context.Context, db *store.DB) error {
+	for retry := (backoff{}); ; {
+		brief, cancel := context.WithTimeout(ctx, callTimeout)
+		err := db.Ready(brief)
+		cancel()
+		switch {
+		case ctx.Err() != nil:
+			return nil
+		case err == nil || store.NeedsOperator(err):
+			return err
+		}
+		e.report(stallClaim, err)
+		sleep(ctx, retry.next())
+	}
+}
+
+// beginShutdown releases whatever has not started. It may be called twice.
+func (e *engine) beginShutdown() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.stopping = true
+	e.releaseQueued(func(*delivery) bool { return true })
+	e.wakeWorkers.Broadcast()
+	e.wakeFlusher.send()
+}
+
+// finishShutdown waits until nothing is held. With the schema gone, it does not
+// wait for outcomes to be stored.
+func (e *engine) finishShutdown(dbCtx context.Context, schemaGone bool) (handlersDone, stored bool) {
+	e.beginShutdown()
+	handlersDone = true
+	for outOfTime := e.handlerCtx.Done(); ; {
+		e.mu.Lock()
+		held, running := e.held, e.running
+		e.mu.Unlock()
+		if held == 0 || schemaGone && running == 0 {
+			return handlersDone, true
+		}
+		select {
+		case <-e.wakeShutdown:
+		case <-outOfTime:
+			// Handlers that heed their context get a moment to say what they finished.
+			outOfTime = nil
+			if e.awaitHandlers(e.cfg.ShutdownTimeout / 20); running > 0 {
+				handlersDone = false
+			}
+			e.abandonRunning()
+		case <-dbCtx.Done():
+			return handlersDone && running == 0, false
+		}
+	}
+}
+
+func (e *engine) awaitHandlers(limit time.Duration) {
+	for timeout := time.After(limit); ; {
+		e.mu.Lock()
+		running := e.running
+		e.mu.Unlock()
+		if running == 0 {
+			return
+		}
+		select {
+		case <-e.wakeShutdown:
+		case <-timeout:
+			return
+		}
+	}
+}
+
+// abandonRunning releases the messages of handlers that ignore their context.
+func (e *engine) abandonRunning() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for _, l := range e.leases {
+		for i := range l.deliveries {
+			e.conclude(&l.deliveries[i], released)
+		}
+	}
+}

@@ -1,0 +1,115 @@
+package subscriber
+
+import (
+	"context"
+	"time"
+
+	"github.com/postern-outbox/postern/internal/wake"
+)
+
+// While publishers do not notify, the claimer polls: first after briskPoll, which
+// also gathers a busy queue's messages into batches, then ever more slowly.
+const (
+	briskPoll = 10 * time.Millisecond
+	// slowestBriskPoll bounds the latency while the gate is open.
+	slowestBriskPoll = 40 * time.Millisecond
+	// A publisher's long transaction keeps the gate open for long, so polls slow down further.
+	longWait, longWaitPoll = 3 * time.Second, 200 * time.Millisecond
+	// quietAfter is how long the queue must be empty before the gate is tried.
+	quietAfter = 25 * time.Millisecond
+	// blockedPoll is how soon rows behind another subscriber's keys are tried again.
+	blockedPoll = 25 * time.Millisecond
+)
+
+// idle waits until a claim is worth making, or with Drain until nothing is left.
+func (c *claimer) idle(ctx context.Context) (drained bool, err error) {
+	began, nextDue := time.Now(), c.last.NextDue
+	var notified <-chan struct{}
+	if c.watch != nil {
+		notified = c.watch.C
+	}
+	for poll := briskPoll; ; poll = min(2*poll, c.cfg.PollInterval) {
+		wait, state := c.pace(ctx, poll, time.Since(began))
+		if !nextDue.IsZero() {
+			wait = min(wait, max(time.Until(nextDue), time.Millisecond))
+		}
+		timeout := time.After(wait)
+		for checked, waiting := false, true; waiting; {
+			c.mu.Lock()
+			again, empty := c.lookAgain, c.held == 0
+			c.mu.Unlock()
+			if again {
+				return false, nil
+			}
+			if c.cfg.Drain && empty && !checked {
+				if left, err := c.hasBacklog(ctx); err != nil || !left {
+					return err == nil, err
+				}
+				checked = true
+			}
+			select {
+			case <-ctx.Done():
+				return false, nil
+			case <-notified:
+				return false, nil
+			case <-c.wakeClaimer:
+			case <-timeout:
+				waiting = false
+			}
+		}
+
+		// Where work is likely, asking first would only add a round trip.
+		busy := poll == briskPoll && c.leased > 0 && state != wake.Guarded && !c.cfg.Drain
+		if busy || c.last.Blocked || !nextDue.IsZero() && time.Now().After(nextDue) {
+			return false, nil
+		}
+		asked := time.Now()
+		brief, cancel := context.WithTimeout(c.dbCtx, callTimeout)
+		stop := context.AfterFunc(ctx, cancel)
+		glance, err := c.queue.Peek(brief)
+		stop()
+		cancel()
+		if err != nil {
+			return false, err
+		}
+		if !glance.Guarded && c.watch != nil {
+			c.watch.Unguarded(asked)
+		}
+		if glance.Work {
+			return false, nil
+		}
+		nextDue = glance.NextDue
+	}
+}
+
+// pace tries for the gate if the time is right, and returns how long to wait before the next poll.
+func (c *claimer) pace(ctx context.Context, poll, idleFor time.Duration) (time.Duration, wake.State) {
+	state := wake.Deaf
+	if c.watch != nil {
+		state = c.watch.State()
+	}
+	if state == wake.Open && time.Since(c.foundAt) > quietAfter {
+		state = c.watch.Guard(ctx)
+	}
+	wait := c.cfg.PollInterval
+	switch {
+	case c.last.Blocked:
+		wait = blockedPoll
+	case state == wake.Guarded:
+	case c.cfg.Drain && c.leased > 0:
+		// What is held will be flushed first, which wakes the claimer.
+	case state == wake.Deaf:
+		wait = max(poll, time.Since(c.foundAt)/2)
+	case idleFor > longWait:
+		wait = longWaitPoll
+	default:
+		wait = min(poll, slowestBriskPoll)
+	}
+	return min(wait, c.cfg.PollInterval), state
+}
+
+func (c *claimer) hasBacklog(ctx context.Context) (bool, error) {
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	return c.queue.HasBacklog(ctx)
+}

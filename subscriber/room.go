@@ -1,0 +1,134 @@
+package subscriber
+
+import (
+	"cmp"
+	"context"
+	"time"
+)
+
+// claimState is what decides when to lease, and how much.
+type claimState struct {
+	claiming bool
+	// wantsRoom is set while the claimer waits for room.
+	wantsRoom bool
+	// expectMore means that the last lease was full, with more behind it.
+	expectMore bool
+	// lookAgain means that something stored since the last claim began may have made messages available.
+	lookAgain bool
+	// keysWait means that the last claim saw keys waiting for a lease to finish, perhaps one of ours.
+	keysWait bool
+
+	busyWorkers   int
+	batchTimerSet bool
+	// perMessage is a moving average of the handler's time, and zero before the first call.
+	perMessage time.Duration
+}
+
+const (
+	// prefetchTime is how much work an adaptive lease holds.
+	prefetchTime = 250 * time.Millisecond
+	// starveAfter is how long workers may idle behind a few slow keys before other keys are looked for.
+	starveAfter = 200 * time.Millisecond
+)
+
+func (e *engine) timeHandler(took time.Duration, messages int) {
+	if took == 0 {
+		return
+	}
+	sample := max(took/time.Duration(messages), 1)
+	const window = 16 // messages
+	weight := time.Duration(min(messages, window/2))
+	e.perMessage = ((window-weight)*cmp.Or(e.perMessage, sample) + weight*sample) / window
+}
+
+// prefetch is how many messages should be waiting for a worker: whole batches.
+func (e *engine) prefetch() int {
+	size := e.cfg.LeaseSize
+	if size == 0 && e.perMessage > 0 {
+		size = int(min(prefetchTime*time.Duration(e.cfg.Workers)/e.perMessage, maxAdaptiveLease))
+		size -= size % e.cfg.BatchSize
+	}
+	return max(size, e.cfg.BatchSize)
+}
+
+// leaseSize is how many messages the next claim asks for.
+func (e *engine) leaseSize() int {
+	switch {
+	case e.paused:
+		return 1
+	case e.cfg.LeaseSize > 0:
+		return e.cfg.LeaseSize
+	}
+	size := min(e.prefetch()+(e.cfg.Workers-e.busyWorkers)*e.cfg.BatchSize, maxAdaptiveLease)
+	return max(size-size%e.cfg.BatchSize, e.cfg.BatchSize)
+}
+
+// hasRoom reports whether another lease should be taken. What waits in slow lanes counts only as bytes.
+func (e *engine) hasRoom() bool {
+	if e.paused {
+		return e.queued == 0 && e.running == 0 && e.unstored == 0
+	}
+	prefetch, sidelined := e.prefetch(), 0
+	for _, l := range e.slowLanes {
+		sidelined += len(l.waiting)
+	}
+	limit := 2*max(prefetch, maxAdaptiveLease) + e.cfg.Workers*e.cfg.BatchSize + 2*e.cfg.FlushSize
+	return e.queued-sidelined < prefetch && e.held-sidelined < limit && !e.bytesAreFull()
+}
+
+// bytesAreFull leaves a lease at least a third of the memory, so that claims do not dwindle.
+func (e *engine) bytesAreFull() bool { return e.heldBytes > e.cfg.MaxBytes/3*2 }
+
+// awaitRoom returns false if ctx ends first.
+func (e *engine) awaitRoom(ctx context.Context) bool {
+	starveAt := time.Now().Add(starveAfter)
+	for ctx.Err() == nil {
+		e.mu.Lock()
+		now := time.Now()
+		if now.After(starveAt) {
+			e.sidelineSlowKeys()
+			starveAt = now.Add(starveAfter)
+		}
+		room, wakeAt, cause := e.hasRoom(), starveAt, e.pauseCause
+		if room && e.paused && now.Before(e.probeAt) {
+			room, wakeAt = false, e.probeAt
+		}
+		e.wantsRoom = !room
+		if !room && e.expectMore {
+			e.wakeWorkers.Signal() // a partial batch waits for no lease now
+		}
+		if !room && e.unstored > 0 {
+			e.wakeFlusher.send()
+		}
+		e.mu.Unlock()
+		e.report(stallPause, cause)
+		if room {
+			return true
+		}
+		select {
+		case <-ctx.Done():
+		case <-e.wakeClaimer:
+		case <-time.After(wakeAt.Sub(now)):
+		}
+	}
+	return false
+}
+
+// sidelineSlowKeys makes room when workers idle because all that is queued waits
+// behind a few running keys. Claims then park the rest of those keys, and reach
+// the keys behind them.
+func (e *engine) sidelineSlowKeys() {
+	if e.runnable > 0 || e.busyWorkers == e.cfg.Workers {
+		return
+	}
+	for _, l := range e.lanes {
+		switch {
+		case len(l.waiting) == 0:
+		case e.bytesAreFull():
+			e.breakLane(l)
+		case !l.slow:
+			e.stall(l)
+			l.slow, e.slowLanes = true, append(e.slowLanes, l)
+		}
+	}
+}

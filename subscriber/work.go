@@ -1,0 +1,249 @@
+package subscriber
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"runtime/debug"
+	"slices"
+	"time"
+)
+
+// worker makes one handler call at a time. Its slices are reused.
+type worker struct {
+	*engine
+	batch    []*delivery
+	verdicts []verdict
+}
+
+func (e *engine) work() {
+	w := worker{engine: e}
+	returned := false
+	defer func() {
+		if !returned {
+			// The handler called runtime.Goexit, as a test's FailNow does.
+			w.fail(errors.New("the handler ended its goroutine"))
+			e.mu.Lock()
+			w.finish(0)
+			e.mu.Unlock()
+			e.work()
+		}
+	}()
+	e.mu.Lock()
+	for {
+		began, ok := w.next()
+		e.mu.Unlock()
+		if !ok {
+			returned = true
+			return
+		}
+		w.handle()
+		took := time.Since(began)
+		e.mu.Lock()
+		w.finish(took)
+	}
+}
+
+// next waits for a batch and starts it. It returns false at shutdown.
+func (w *worker) next() (began time.Time, ok bool) {
+	clear(w.batch)
+	for w.batch = w.batch[:0]; !w.stopping; {
+		now := time.Now()
+		if w.mayStart(now) {
+			w.batch = w.take(w.batch)
+			for _, d := range w.batch {
+				w.expire(d.lease, now)
+			}
+			w.busyWorkers++
+			if len(w.ready) > 0 {
+				w.wakeWorkers.Signal()
+			}
+			if w.wantsRoom && w.hasRoom() {
+				w.wakeClaimer.send()
+			}
+			if !slices.ContainsFunc(w.batch, func(d *delivery) bool { return d.lease.lost }) {
+				return now, true
+			}
+			// The process was frozen, and the lease's timer has not fired yet.
+			w.verdicts = slices.Repeat([]verdict{released}, len(w.batch))
+			w.finish(0)
+			w.batch = w.batch[:0]
+			continue
+		}
+		w.wakeWorkers.Wait()
+	}
+	return time.Time{}, false
+}
+
+func (e *engine) mayStart(now time.Time) bool {
+	switch {
+	case e.unstored >= 2*e.cfg.FlushSize-1:
+		return false
+	case e.onTrial == nil && len(e.suspects) > 0, e.runnable >= e.cfg.BatchSize:
+		return true
+	case e.runnable == 0:
+		return false
+	case e.paused:
+		return true
+	case e.expectMore && (e.claiming || e.hasRoom()):
+		return false // the next lease will fill the batch
+	}
+	wait := e.readySince.Add(e.cfg.BatchWait).Sub(now)
+	if wait > 0 && !e.batchTimerSet {
+		e.batchTimerSet = true
+		time.AfterFunc(wait, func() {
+			e.mu.Lock()
+			defer e.mu.Unlock()
+			e.batchTimerSet = false
+			e.wakeWorkers.Signal()
+		})
+	}
+	return wait <= 0
+}
+
+// handle calls the handler and fills verdicts. The mutex is not held.
+func (w *worker) handle() {
+	defer func() {
+		if r := recover(); r != nil {
+			w.cfg.Logger.Error("the handler panicked", "panic", storable(fmt.Sprint(r)), "stack", string(debug.Stack()))
+			w.fail(fmt.Errorf("the handler panicked: %v", r))
+		}
+	}()
+	w.verdicts = w.verdicts[:0]
+	first := w.batch[0]
+	if first.suspect && !w.accuse(first) {
+		w.verdicts = append(w.verdicts, verdict{outcome: Released, delay: contestedDelay})
+		return
+	}
+	ctx, cancel := w.context()
+	defer cancel()
+	if w.cfg.Handler != nil {
+		w.verdicts = append(w.verdicts, w.cfg.judge(first.attempt, w.cfg.Handler(ctx, &first.msg)))
+		return
+	}
+
+	// A batch is gathered lane by lane, but handlers expect the order of publishing.
+	slices.SortStableFunc(w.batch, func(a, b *delivery) int { return cmp.Compare(a.seq, b.seq) })
+	messages := make([]*Message, len(w.batch))
+	for i, d := range w.batch {
+		messages[i] = &d.msg
+	}
+	errs := w.cfg.BatchHandler(ctx, messages)
+	if errs != nil && len(errs) != len(messages) {
+		w.fail(fmt.Errorf("the batch handler returned %d outcomes for %d messages; return one for each, or nil", len(errs), len(messages)))
+		return
+	}
+	for i, d := range w.batch {
+		var err error
+		if errs != nil {
+			err = errs[i]
+		}
+		w.verdicts = append(w.verdicts, w.cfg.judge(d.attempt, err))
+	}
+}
+
+// fail gives the whole batch one error. It avoids the user's retry policy, which may be what panicked.
+func (w *worker) fail(err error) {
+	cfg := w.cfg
+	cfg.Retry = func(attempt int, err error) (delay time.Duration, retry bool) {
+		defer func() {
+			if recover() != nil {
+				delay, retry = time.Second, true
+			}
+		}()
+		return w.cfg.Retry(attempt, err)
+	}
+	w.verdicts = w.verdicts[:0]
+	for _, d := range w.batch {
+		w.verdicts = append(w.verdicts, cfg.judge(d.attempt, err))
+	}
+}
+
+// accuse records that a suspect is about to run, and reports whether it may.
+func (w *worker) accuse(d *delivery) bool {
+	if err := w.renew(d.lease.ctx, []int64{d.lease.token}, d.seq); err != nil {
+		w.cfg.Logger.Warn("could not record which message runs", "error", err)
+		return false
+	}
+	return d.lease.ctx.Err() == nil
+}
+
+// context returns a context that ends with any lease of the batch.
+func (w *worker) context() (context.Context, context.CancelFunc) {
+	first := w.batch[0].lease
+	ctx, release := first.ctx, func() {}
+	if len(w.batch) > 1 {
+		var cancel context.CancelCauseFunc
+		ctx, cancel = context.WithCancelCause(ctx)
+		stops := map[*lease]func() bool{}
+		for _, d := range w.batch {
+			if l := d.lease; l != first && stops[l] == nil {
+				stops[l] = context.AfterFunc(l.ctx, func() { cancel(context.Cause(l.ctx)) })
+			}
+		}
+		release = func() {
+			for _, stop := range stops {
+				stop()
+			}
+			cancel(nil)
+		}
+	}
+	if w.cfg.Timeout == 0 {
+		return ctx, release
+	}
+	ctx, cancel := context.WithTimeout(ctx, w.cfg.Timeout)
+	return ctx, func() {
+		cancel()
+		release()
+	}
+}
+
+// finish applies the verdicts of a handler call.
+func (w *worker) finish(took time.Duration) {
+	w.busyWorkers--
+	w.timeHandler(took, len(w.batch))
+	var unfinished map[*lane]bool // lanes with a message in this batch that has not succeeded
+	for i, d := range w.batch {
+		d.inHandler = false
+		v, succeeded := w.verdicts[i], false
+		if v.outcome == Succeeded && d.early != nil {
+			v, d.deferred = *d.early, false
+		}
+		switch {
+		case unfinished[d.lane]:
+			d.deferred = false
+			w.conclude(d, released)
+		case v.outcome == Succeeded && d.deferred:
+		default:
+			succeeded = v.outcome == Succeeded
+			w.conclude(d, w.excuse(d, v))
+		}
+		if !succeeded && d.lane != nil && len(w.batch) > 1 {
+			if unfinished == nil {
+				unfinished = map[*lane]bool{}
+			}
+			unfinished[d.lane] = true
+		}
+	}
+}
+
+// excuse spends no attempt on a handler that the engine itself cut short.
+func (e *engine) excuse(d *delivery, v verdict) verdict {
+	if (v.outcome == Retried || v.outcome == DeadLettered) && d.lease.ctx.Err() != nil {
+		return verdict{outcome: Released, err: v.err}
+	}
+	return v
+}
+
+func (e *engine) settleDeferred(d *delivery, err error) {
+	v := e.cfg.judge(d.attempt, err)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if !d.inHandler {
+		e.conclude(d, e.excuse(d, v))
+		e.wakeWorkers.Signal()
+	} else if d.early == nil {
+		d.early = &v
+	}
+}
