@@ -1,0 +1,39 @@
+// Package header names the headers that sinks add to a message.
+package header
+
+import (
+	"iter"
+	"strings"
+
+	"github.com/postern-outbox/postern/relay"
+)
+
+// The headers that carry a message's own fields.
+const (
+	ID      = "Postern-Id"
+	Key     = "Postern-Key"
+	Subject = "Postern-Subject"
+	Origin  = "Postern-Origin"
+)
+
+// Own reports whether only a sink may set a header.
+func Own(name string) bool {
+	return strings.EqualFold(name, ID) || strings.EqualFold(name, Key) || strings.EqualFold(name, Subject) || strings.EqualFold(name, Origin)
+}
+
+// All yields the headers of m's own fields, and then the producer's, less any
+// that would forge one of the former.
+func All(m *relay.Message) iter.Seq2[string, string] {
+	return func(yield func(string, string) bool) {
+		for _, h := range [...][2]string{{ID, m.ID}, {Key, m.Key}, {Subject, m.Subject}, {Origin, m.Origin}} {
+			if h[1] != "" && !yield(h[0], h[1]) {
+				return
+			}
+		}
+		for name, value := range m.Headers {
+			if !Own(name) && !yield(name, value) {
+				return
+			}
+		}
+	}
+}
