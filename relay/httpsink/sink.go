@@ -1,0 +1,213 @@
+// Package httpsink posts each message to a webhook, with its payload as the
+// body. A message is stored once the webhook has answered 2xx. The messages of
+// one key are posted one after another; keys go side by side.
+package httpsink
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"net"
+	"net/http"
+	"net/http/httptrace"
+	"net/url"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/postern-outbox/postern/internal/ordered"
+	"github.com/postern-outbox/postern/relay"
+)
+
+// Sink is a [relay.Sink] for one webhook.
+type Sink struct {
+	config    Config
+	transport *http.Transport
+	client    *http.Client
+	// slots bounds the requests of all writes together.
+	slots chan struct{}
+}
+
+// New checks the configuration. It does not connect.
+func New(config Config) (*Sink, error) {
+	if config.Concurrency < 0 || config.Concurrency > 10000 || config.Timeout < 0 {
+		return nil, errors.New("concurrency must be from 1 to 10000, and timeout must not be negative")
+	}
+	if !config.Token.IsZero() && (config.User != "" || !config.Password.IsZero()) {
+		return nil, errors.New("a token and a user or password are both given: keep one")
+	}
+	// A secret's file may be yet to come. Check and Write report it.
+	if _, err := config.reveal(); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	config.Headers = maps.Clone(config.Headers)
+	config.Concurrency = cmp.Or(config.Concurrency, 16)
+	config.Timeout = cmp.Or(config.Timeout, 30*time.Second)
+	transport := &http.Transport{
+		Proxy:               http.ProxyFromEnvironment,
+		DialContext:         (&net.Dialer{Timeout: config.Timeout}).DialContext,
+		TLSClientConfig:     config.TLS.Clone(),
+		TLSHandshakeTimeout: config.Timeout,
+		ForceAttemptHTTP2:   true,
+		MaxIdleConnsPerHost: config.Concurrency,
+		IdleConnTimeout:     90 * time.Second,
+		DisableCompression:  true,
+	}
+	client := &http.Client{
+		Transport: transport,
+		// A followed redirect is a GET without the body, whose 200 proves nothing.
+		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+	}
+	return &Sink{config: config, transport: transport, client: client, slots: make(chan struct{}, config.Concurrency)}, nil
+}
+
+// Write implements [relay.Sink]. It starts no request once one has found the
+// webhook unavailable.
+func (s *Sink) Write(ctx context.Context, batch []relay.Message) []error {
+	target, err := s.config.reveal()
+	if err != nil {
+		return ordered.All(len(batch), relay.Unavailable(err))
+	}
+	outcomes := ordered.All(len(batch), relay.ErrSkipped)
+	starting, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	var requests sync.WaitGroup
+	for _, lane := range lanes(batch) {
+		select {
+		case s.slots <- struct{}{}:
+		case <-starting.Done():
+			outcomes[lane[0]] = notStarted(starting)
+			continue
+		}
+		requests.Go(func() {
+			defer func() { <-s.slots }()
+			for _, i := range lane {
+				if outcomes[i] = notStarted(starting); outcomes[i] == nil {
+					outcomes[i] = s.deliver(ctx, target, &batch[i])
+				}
+				if ordered.IsUnavailable(outcomes[i]) {
+					stop(outcomes[i])
+				}
+				if outcomes[i] != nil {
+					return
+				}
+			}
+		})
+	}
+	requests.Wait()
+	return outcomes
+}
+
+// notStarted returns the outcome of a message that is too late to start, or nil.
+func notStarted(starting context.Context) error {
+	cause := context.Cause(starting)
+	if cause == nil || ordered.IsUnavailable(cause) {
+		return cause
+	}
+	return relay.Unavailable(cause)
+}
+
+// lanes groups a batch by key. A message without one is a lane of its own.
+func lanes(batch []relay.Message) [][]int {
+	var lanes [][]int
+	byKey := map[string]int{}
+	for i := range batch {
+		lane, seen := byKey[batch[i].Key]
+		if !seen || batch[i].Key == "" {
+			lane, lanes = len(lanes), append(lanes, nil)
+			byKey[batch[i].Key] = lane
+		}
+		lanes[lane] = append(lanes[lane], i)
+	}
+	return lanes
+}
+
+// deliver posts a message. When the connection breaks under it, the webhook
+// may have gone down, or this message may be what breaks it. One more try tells
+// which: a webhook that is down refuses the connection.
+func (s *Sink) deliver(ctx context.Context, t *target, m *relay.Message) error {
+	broken, outcome := s.post(ctx, t, m)
+	if broken {
+		_, outcome = s.post(ctx, t, m)
+	}
+	return outcome
+}
+
+func (s *Sink) post(ctx context.Context, t *target, m *relay.Message) (broken bool, outcome error) {
+	headers, err := t.headersFor(m, time.Now())
+	if err != nil {
+		return false, relay.Reject(err)
+	}
+	timed, cancel := context.WithTimeout(ctx, s.config.Timeout)
+	defer cancel()
+	var connected atomic.Bool
+	traced := httptrace.WithClientTrace(timed, &httptrace.ClientTrace{
+		GetConn: func(string) { connected.Store(false) },
+		GotConn: func(httptrace.GotConnInfo) { connected.Store(true) },
+	})
+	request, err := http.NewRequestWithContext(traced, http.MethodPost, t.url.String(), bytes.NewReader(m.Payload))
+	if err != nil {
+		return false, relay.Unavailable(withoutURL(err))
+	}
+	request.Header, request.Host = headers, cmp.Or(t.headers.Get("Host"), request.Host)
+	response, err := s.client.Do(request)
+	if err == nil {
+		defer func() { _ = response.Body.Close() }()
+		return false, t.judge(response)
+	}
+	err = fmt.Errorf("post to %s: %w", t.url.Host, withoutURL(err))
+	// TLS 1.3 refuses a client's certificate only after the handshake.
+	opErr, ok := errors.AsType[*net.OpError](err)
+	switch {
+	case !connected.Load() || ctx.Err() != nil || ok && opErr.Op == "remote error":
+		return false, relay.Unavailable(err)
+	case timed.Err() != nil:
+		return false, fmt.Errorf("%s gave no answer within %s", t.url.Host, s.config.Timeout)
+	}
+	return true, err
+}
+
+// withoutURL drops the path and query, which may be the webhook's secret.
+func withoutURL(err error) error {
+	if urlErr, ok := errors.AsType[*url.Error](err); ok {
+		return urlErr.Err
+	}
+	return err
+}
+
+// Check implements [relay.Sink]. A webhook may act on any request, so it only
+// connects: to the webhook, TLS included, or to its proxy.
+func (s *Sink) Check(ctx context.Context) error {
+	t, err := s.config.reveal()
+	if err != nil {
+		return err
+	}
+	proxy, err := s.transport.Proxy(&http.Request{URL: t.url})
+	if err != nil {
+		return errors.New("HTTP_PROXY or HTTPS_PROXY is not a valid URL")
+	}
+	next := cmp.Or(proxy, t.url)
+	dial, port := new(net.Dialer).DialContext, "80"
+	if next.Scheme == "https" {
+		dial, port = (&tls.Dialer{Config: s.config.TLS}).DialContext, "443"
+	}
+	ctx, cancel := context.WithTimeout(ctx, s.config.Timeout)
+	defer cancel()
+	conn, err := dial(ctx, "tcp", net.JoinHostPort(next.Hostname(), cmp.Or(next.Port(), port)))
+	if err != nil {
+		return fmt.Errorf("connect to %s: %w", next.Host, err)
+	}
+	_ = conn.Close()
+	return nil
+}
+
+// Close implements [relay.Sink].
+func (s *Sink) Close() error {
+	s.transport.CloseIdleConnections()
+	return nil
+}

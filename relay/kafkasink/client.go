@@ -1,0 +1,150 @@
+package kafkasink
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/sasl"
+	"github.com/twmb/franz-go/pkg/sasl/plain"
+	"github.com/twmb/franz-go/pkg/sasl/scram"
+)
+
+const (
+	maxRound = 5000
+	// batchOverhead covers a request's framing and topic name, so that the
+	// client never refuses one record and sends the next.
+	batchOverhead = 1024
+)
+
+var codecs = map[string]kgo.CompressionCodec{
+	"": kgo.SnappyCompression(), "snappy": kgo.SnappyCompression(), "gzip": kgo.GzipCompression(),
+	"lz4": kgo.Lz4Compression(), "zstd": kgo.ZstdCompression(), "none": kgo.NoCompression(),
+}
+
+func clientOptions(config Config) ([]kgo.Opt, error) {
+	codec, ok := codecs[config.Compression]
+	if !ok {
+		return nil, errors.New("compression must be snappy, gzip, lz4, zstd or none")
+	}
+	options := []kgo.Opt{
+		kgo.SeedBrokers(config.Brokers...),
+		kgo.ClientID("postern"),
+		kgo.DisableClientMetrics(),
+		kgo.RequiredAcks(kgo.AllISRAcks()),
+		kgo.ManualFlushing(),
+		kgo.MaxBufferedRecords(maxRound),
+		kgo.ProducerBatchCompression(codec),
+		kgo.ProducerBatchMaxBytes(int32(config.MaxMessageBytes + batchOverhead)), //nolint:gosec // New bounds it.
+		// The route retries for ever, and can say why only if the client gives up.
+		kgo.RecordRetries(5),
+		kgo.AllowIdempotentProduceCancellation(),
+		kgo.UnknownTopicRetries(1),
+		kgo.MetadataMinAge(250 * time.Millisecond),
+	}
+	if config.TLS != nil {
+		options = append(options, kgo.DialTLSConfig(config.TLS))
+	}
+	if config.User == "" {
+		if config.SASL != "" || !config.Password.IsZero() {
+			return nil, errors.New("sasl and password need a user")
+		}
+		return options, nil
+	}
+	mechanism, err := newMechanism(config)
+	return append(options, kgo.SASL(mechanism)), err
+}
+
+func newMechanism(config Config) (sasl.Mechanism, error) {
+	scramAuth := func(context.Context) (scram.Auth, error) {
+		password, err := config.Password.Reveal()
+		return scram.Auth{User: config.User, Pass: password}, err
+	}
+	switch config.SASL {
+	case "", Plain:
+		return plain.Plain(func(ctx context.Context) (plain.Auth, error) {
+			auth, err := scramAuth(ctx)
+			return plain.Auth{User: auth.User, Pass: auth.Pass}, err
+		}), nil
+	case ScramSHA256:
+		return scram.Sha256(scramAuth), nil
+	case ScramSHA512:
+		return scram.Sha512(scramAuth), nil
+	}
+	return nil, fmt.Errorf("sasl must be %s, %s or %s", Plain, ScramSHA256, ScramSHA512)
+}
+
+// client serves one write at a time, and is dropped after any failure.
+type client struct {
+	*kgo.Client
+	// loaded holds the topics that this client has written to.
+	loaded map[string]bool
+}
+
+// Alive is always true, since the client reconnects by itself.
+func (*client) Alive() bool { return true }
+
+func connect(ctx context.Context, options []kgo.Opt) (*client, error) {
+	c, err := kgo.NewClient(options...)
+	if err != nil {
+		return nil, err
+	}
+	// A handshake does not heed the context of the request that began it.
+	stop := context.AfterFunc(ctx, c.Close)
+	err = c.Ping(ctx)
+	if !stop() {
+		err = ctx.Err()
+	} else if err != nil {
+		c.Close()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("connect to Kafka: %w", err)
+	}
+	return &client{Client: c, loaded: map[string]bool{}}, nil
+}
+
+// produce returns each record's error. A failure fails all that is buffered for
+// its partition, so order holds if every record is buffered before any is sent.
+// The client buffers only once it knows the topic: one record goes ahead to load it.
+func (c *client) produce(ctx context.Context, records []*kgo.Record) []error {
+	errs := make([]error, len(records))
+	scouts := map[string]int{}
+	var ahead, rest []int
+	for i, r := range records {
+		if _, scouted := scouts[r.Topic]; !scouted && !c.loaded[r.Topic] {
+			scouts[r.Topic], ahead = i, append(ahead, i)
+		}
+	}
+	c.flush(ctx, records, ahead, errs)
+	for topic, i := range scouts {
+		c.loaded[topic] = errs[i] == nil
+	}
+	for i, r := range records {
+		if scout, scouted := scouts[r.Topic]; !c.loaded[r.Topic] {
+			errs[i] = errs[scout]
+		} else if !scouted || scout != i {
+			rest = append(rest, i)
+		}
+	}
+	c.flush(ctx, records, rest, errs)
+	return errs
+}
+
+// flush sends some of the records. If ctx ends, the pool closes the client,
+// which fails every record that is left.
+func (c *client) flush(ctx context.Context, records []*kgo.Record, which []int, errs []error) {
+	var pending sync.WaitGroup
+	pending.Add(len(which))
+	for _, i := range which {
+		fresh := *records[i] // The client writes to a record, which may be sent again.
+		c.Produce(ctx, &fresh, func(_ *kgo.Record, err error) {
+			errs[i] = err
+			pending.Done()
+		})
+	}
+	_ = c.Flush(ctx)
+	pending.Wait()
+}

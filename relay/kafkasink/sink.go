@@ -1,0 +1,165 @@
+// Package kafkasink writes messages to Kafka topics. A message's key picks its
+// partition as in Kafka's Java client, and it is stored once all in-sync
+// replicas have acknowledged it.
+package kafkasink
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"regexp"
+	"strings"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/postern-outbox/postern/internal/connpool"
+	"github.com/postern-outbox/postern/internal/header"
+	"github.com/postern-outbox/postern/internal/nametemplate"
+	"github.com/postern-outbox/postern/internal/ordered"
+	"github.com/postern-outbox/postern/relay"
+)
+
+// Sink is a [relay.Sink] for one cluster.
+type Sink struct {
+	topic    nametemplate.Template
+	maxBytes int
+	clients  connpool.Pool[*client]
+}
+
+// New checks the configuration. It does not connect.
+func New(config Config) (*Sink, error) {
+	topic, err := nametemplate.Parse(config.Topic)
+	if name, fixed := topic.Fixed(); fixed {
+		err = checkTopic(name)
+	}
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("topic: %w", err)
+	case len(config.Brokers) == 0:
+		return nil, errors.New("a broker must be given")
+	case config.MaxMessageBytes < 0 || config.MaxMessageBytes > 96<<20 || config.Timeout < 0:
+		return nil, errors.New("max_message_bytes must be at most 96MiB, and timeout must not be negative")
+	}
+	config.MaxMessageBytes = cmp.Or(config.MaxMessageBytes, 1_000_000)
+	options, err := clientOptions(config)
+	if err != nil {
+		return nil, err
+	}
+	if err := kgo.ValidateOpts(options...); err != nil {
+		return nil, err
+	}
+	return &Sink{topic: topic, maxBytes: config.MaxMessageBytes, clients: connpool.Pool[*client]{
+		Open:    func(ctx context.Context) (*client, error) { return connect(ctx, options) },
+		Timeout: cmp.Or(config.Timeout, 30*time.Second),
+	}}, nil
+}
+
+var topicForm = regexp.MustCompile(`^[\w.-]+$`)
+
+func checkTopic(name string) error {
+	if len(name) > 249 || !topicForm.MatchString(name) || name == "." || name == ".." || strings.HasPrefix(name, "__") {
+		return fmt.Errorf(`%.60q is not a topic's name: use 1 to 249 letters, digits, ".", "_" and "-", not starting with "__"`, name)
+	}
+	return nil
+}
+
+// Write implements [relay.Sink].
+func (s *Sink) Write(ctx context.Context, batch []relay.Message) []error {
+	return ordered.Writer[*kgo.Record]{
+		Prepare:  s.record,
+		Together: func(previous, next *kgo.Record) bool { return previous.Topic == next.Topic },
+		Send:     s.send,
+		MaxRound: maxRound,
+	}.Write(ctx, batch)
+}
+
+// record leaves the timestamp to the client: with the message's own, a backlog
+// could be past the topic's retention on arrival.
+func (s *Sink) record(m *relay.Message) (*kgo.Record, error) {
+	topic, err := s.topic.Render(m)
+	if err == nil {
+		err = checkTopic(topic)
+	}
+	if err != nil {
+		return nil, relay.Reject(err)
+	}
+	r := &kgo.Record{Topic: topic, Value: m.Payload, Headers: make([]kgo.RecordHeader, 0, len(m.Headers)+4)}
+	if r.Value == nil {
+		r.Value = []byte{} // Nil would be a tombstone.
+	}
+	if m.Key != "" {
+		r.Key = []byte(m.Key)
+	}
+	size := len(r.Key) + len(r.Value)
+	for name, value := range header.All(m) {
+		const lengths = 10
+		r.Headers = append(r.Headers, kgo.RecordHeader{Key: name, Value: []byte(value)})
+		size += len(name) + len(value) + lengths
+	}
+	if size > s.maxBytes {
+		return nil, relay.Reject(fmt.Errorf("the record has %d bytes, and max_message_bytes is %d", size, s.maxBytes))
+	}
+	return r, nil
+}
+
+func (s *Sink) send(ctx context.Context, records []*kgo.Record) (outcomes []error) {
+	err := s.clients.Use(ctx, func(ctx context.Context, c *client) (reuse bool) {
+		outcomes, reuse = c.produce(ctx, records), true
+		for i, err := range outcomes {
+			if err != nil {
+				outcomes[i], reuse = s.judge(records[i].Topic, cmp.Or(ctx.Err(), err)), false
+			}
+		}
+		return reuse
+	})
+	if err != nil {
+		return ordered.All(len(records), relay.Unavailable(err))
+	}
+	return outcomes
+}
+
+func (s *Sink) judge(topic string, err error) error {
+	err = fmt.Errorf("write to topic %s: %w", topic, err)
+	kafkaErr, _ := errors.AsType[*kerr.Error](err)
+	switch kafkaErr {
+	case kerr.MessageTooLarge, kerr.RecordListTooLarge, kerr.InvalidRecord:
+		return ordered.Suspect(relay.Reject(err))
+	case kerr.UnknownTopicOrPartition, kerr.UnknownTopicID, kerr.TopicAuthorizationFailed, kerr.InvalidTopicException:
+		if _, fixed := s.topic.Fixed(); !fixed {
+			return err // Other messages may have better topics.
+		}
+	}
+	return relay.Unavailable(err)
+}
+
+// Check implements [relay.Sink]. A topic that is not a template must exist.
+func (s *Sink) Check(ctx context.Context) error {
+	request := &kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{}}
+	name, fixed := s.topic.Fixed()
+	if fixed {
+		request.Topics = append(request.Topics, kmsg.MetadataRequestTopic{Topic: &name})
+	}
+	var problem error
+	err := s.clients.Use(ctx, func(ctx context.Context, c *client) bool {
+		var response *kmsg.MetadataResponse
+		if response, problem = request.RequestWith(ctx, c); problem != nil {
+			problem = fmt.Errorf("reach Kafka: %w", problem)
+			return false
+		}
+		if fixed && len(response.Topics) == 1 && response.Topics[0].ErrorCode != 0 {
+			problem = fmt.Errorf("topic %s: %w", name, kerr.ErrorForCode(response.Topics[0].ErrorCode))
+		}
+		return true
+	})
+	return cmp.Or(err, problem)
+}
+
+// Close implements [relay.Sink].
+func (s *Sink) Close() error {
+	s.clients.Close()
+	return nil
+}

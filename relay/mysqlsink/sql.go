@@ -1,0 +1,68 @@
+package mysqlsink
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/postern-outbox/postern/internal/table"
+)
+
+// row_key is binary, because collations equate keys that differ in case or in
+// trailing spaces. The payload is text, because MySQL's JSON would rewrite it.
+const createSQL = `CREATE TABLE IF NOT EXISTS %s (
+	seq      BIGINT UNSIGNED NOT NULL AUTO_INCREMENT PRIMARY KEY,
+	row_key  VARBINARY(2048) NOT NULL %s,
+	id       TEXT NOT NULL,
+	origin   TEXT NOT NULL,
+	position TEXT,
+	subject  TEXT NOT NULL,
+	` + "`key`" + ` TEXT,
+	headers  JSON NOT NULL,
+	time     DATETIME(6) NOT NULL,
+	encoding VARCHAR(6) NOT NULL,
+	payload  LONGTEXT NOT NULL
+) ENGINE=InnoDB ROW_FORMAT=DYNAMIC CHARACTER SET utf8mb4 COLLATE utf8mb4_bin`
+
+// Without strict mode the server would cut a long value and report success.
+const strictMode = `CONCAT(@@sql_mode, ',STRICT_ALL_TABLES')`
+
+const rowSQL = `(?, ?, ?, NULLIF(?, ''), ?, NULLIF(?, ''), ?, ?, ?, ?)`
+
+// A stream may redeliver an old message after a newer one was stored.
+const stale = "VALUES(position) IS NOT NULL AND VALUES(origin) = origin AND VALUES(time) < time"
+
+// inspectSQL takes a database and a table, twice. It returns the packet limit,
+// whether the table exists, and whether a unique index covers row_key alone.
+const inspectSQL = `SELECT @@max_allowed_packet,
+	(SELECT COUNT(*) > 0 FROM information_schema.tables WHERE table_schema = ? AND table_name = ?),
+	(SELECT COUNT(*) > 0 FROM (
+		SELECT 1 FROM information_schema.statistics WHERE table_schema = ? AND table_name = ? AND non_unique = 0
+		GROUP BY index_name HAVING COUNT(*) = 1 AND MIN(column_name) = 'row_key' AND MIN(sub_part) IS NULL) AS indexes)`
+
+type statements struct{ create, insertHead, insertTail string }
+
+func (s statements) insert(rows int) string {
+	return s.insertHead + rowSQL + strings.Repeat(","+rowSQL, rows-1) + s.insertTail
+}
+
+func quote(name string) string { return "`" + strings.ReplaceAll(name, "`", "``") + "`" }
+
+func newStatements(name, mode string) statements {
+	// INSERT IGNORE would also ignore bad data.
+	unique, onDuplicate := "UNIQUE", " ON DUPLICATE KEY UPDATE row_key = row_key"
+	switch mode {
+	case table.Append:
+		unique, onDuplicate = "", ""
+	case table.Merge:
+		// Each assignment sees the earlier ones. With time first, a fresh row
+		// stays fresh for the rest.
+		for _, column := range []string{"time", "id", "origin", "position", "subject", "key", "headers", "encoding", "payload"} {
+			onDuplicate += fmt.Sprintf(", %s = IF(%s, %[1]s, VALUES(%[1]s))", quote(column), stale)
+		}
+	}
+	return statements{
+		create:     fmt.Sprintf(createSQL, name, unique),
+		insertHead: "INSERT INTO " + name + " (`" + strings.Join(table.Columns, "`, `") + "`) VALUES ",
+		insertTail: onDuplicate,
+	}
+}

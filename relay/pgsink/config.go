@@ -1,0 +1,81 @@
+package pgsink
+
+import (
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/postern-outbox/postern/internal/sinkurl"
+	"github.com/postern-outbox/postern/internal/table"
+	"github.com/postern-outbox/postern/relay"
+)
+
+// Mode says what happens to a message whose row key is in the table already.
+type Mode string
+
+const (
+	// InsertIgnore keeps the first row. It is the default.
+	InsertIgnore Mode = table.InsertIgnore
+	// Merge replaces the row.
+	Merge Mode = table.Merge
+	// Append adds another row.
+	Append Mode = table.Append
+)
+
+// Config describes a PostgreSQL table.
+type Config struct {
+	// Database is a libpq URL or connection string. The PG* variables supply
+	// what it leaves out.
+	Database string
+	// Password replaces any password in Database.
+	Password relay.Secret
+	// Table is NAME or SCHEMA.NAME, with its case kept. The default is
+	// postern_records.
+	Table string
+	Mode  Mode
+	// Key is what makes a row unique: "id" (the default), "position", or a field
+	// of a JSON payload such as "payload.order.id".
+	Key string
+	// Create lets the sink create the table when it is missing.
+	Create bool
+	// Copy loads each batch by COPY into a temporary table, and stores it from
+	// there with one statement.
+	Copy bool
+	// Timeout bounds a transaction, connecting included. The default is 30 s.
+	Timeout time.Duration
+}
+
+// connectionParams pass through to the driver. Others are refused, since the
+// driver would send a misspelt setting of ours to the server.
+var connectionParams = []string{
+	"application_name", "channel_binding", "connect_timeout", "dbname", "host", "options", "passfile",
+	"pool_max_conns", "port", "search_path", "service", "servicefile", "sslcert", "sslkey", "sslmode",
+	"sslnegotiation", "sslrootcert", "sslsni", "target_session_attrs",
+}
+
+// ParseURL reads a URL such as
+// postgres://user:password@host/database?table=events&create=true.
+func ParseURL(raw string) (Config, error) {
+	u, err := sinkurl.Parse(raw, "postgres", "postgresql")
+	if err != nil {
+		return Config{}, err
+	}
+	query := url.Values{}
+	for _, name := range connectionParams {
+		if value := u.String(name); value != "" {
+			query.Set(name, value)
+		}
+	}
+	if user := u.Login(); user != "" {
+		query.Set("user", user)
+	}
+	s := table.ReadSettings(u)
+	config := Config{
+		Database: u.Bare(), Password: relay.NewSecret(u.Password()), Copy: u.Bool("copy", false),
+		Table: s.Table, Mode: Mode(s.Mode), Key: s.Key, Create: s.Create, Timeout: s.Timeout,
+	}
+	if len(query) > 0 {
+		config.Database += "?" + strings.ReplaceAll(query.Encode(), "+", "%20")
+	}
+	return config, u.Err()
+}
