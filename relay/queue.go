@@ -1,0 +1,147 @@
+package relay
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/postern-outbox/postern/broker"
+	"github.com/postern-outbox/postern/subscriber"
+)
+
+// The defaults that both sources share.
+const (
+	defaultBatchSize   = 500
+	defaultConcurrency = 4
+	defaultMaxBytes    = 16 << 20
+)
+
+// QueueSource reads an outbox queue. Any number of relays may share the queue,
+// and the order of each key holds among them all.
+type QueueSource struct {
+	// Broker reaches the queue's database. Routes on one database should share it.
+	Broker *broker.Broker
+	// Subscriber names the queue, and may tune how it is read and add hooks. The
+	// relay supplies the handler, Drain and ShutdownTimeout. Workers is the number
+	// of writes in flight, and MaxBytes is 16 MiB by default.
+	Subscriber subscriber.Config
+}
+
+func (s QueueSource) defaultName() string { return s.Subscriber.Queue }
+
+func (s QueueSource) open(r *route) (func(context.Context) error, error) {
+	config := s.Subscriber
+	switch {
+	case s.Broker == nil:
+		return nil, errors.New("a queue source needs a broker")
+	case config.Handler != nil || config.BatchHandler != nil || len(config.Middleware) > 0:
+		return nil, errors.New("a queue source takes no handler or middleware: wrap the sink instead")
+	}
+	config.BatchHandler = r.handleBatch
+	config.BatchSize = cmp.Or(config.BatchSize, defaultBatchSize)
+	config.Workers = cmp.Or(config.Workers, defaultConcurrency)
+	config.MaxBytes = cmp.Or(config.MaxBytes, defaultMaxBytes)
+	config.Drain = r.relay.config.Drain
+	config.ShutdownTimeout = r.relay.config.ShutdownTimeout
+	config.Logger = cmp.Or(config.Logger, r.log)
+	config.Hooks = r.hooks(config.Hooks)
+	if err := config.Validate(); err != nil {
+		return nil, err
+	}
+	r.relay.feeding.Add(1)
+	return func(ctx context.Context) error {
+		defer r.relay.feeding.Add(-1)
+		for {
+			// Subscribe outlasts an outage, and returns early only for a schema that
+			// needs attention. Among other routes, this one waits for that.
+			accepted := time.AfterFunc(checkInterval, func() { r.health.report(schemaPart, nil) })
+			err := s.Broker.Subscribe(ctx, config)
+			accepted.Stop()
+			if err == nil || ctx.Err() != nil || config.Drain || len(r.relay.routes) == 1 {
+				return err
+			}
+			r.health.report(schemaPart, fmt.Errorf("source: %w", err))
+			select {
+			case <-time.After(checkInterval):
+			case <-ctx.Done():
+				return nil
+			}
+		}
+	}, nil
+}
+
+func (r *route) handleBatch(ctx context.Context, leased []*subscriber.Message) []error {
+	start := time.Now()
+	batch := make([]Message, len(leased))
+	for i, m := range leased {
+		batch[i] = Message{
+			ID: m.ID, Origin: m.Queue, Subject: m.Subject, Key: m.Key, Headers: m.Headers, Payload: m.Payload, Time: m.PublishedAt,
+		}
+	}
+	r.observe(PhaseMap, len(batch), time.Since(start))
+
+	outcomes := r.deliver(ctx, batch)
+	for i, err := range outcomes {
+		switch kindOf(err) {
+		case rejected:
+			outcomes[i] = subscriber.Reject(err)
+		case unavailable:
+			outcomes[i] = subscriber.Pause(retryAfter(err), err)
+		case deferred, skipped:
+			// Behind another message of its key, a skipped one is just released.
+			outcomes[i] = subscriber.Snooze(deferral)
+		case stored, failed:
+		}
+	}
+	return outcomes
+}
+
+// hooks returns the route's own hooks, followed by the user's.
+func (r *route) hooks(user subscriber.Hooks) subscriber.Hooks {
+	hooks := user
+	hooks.Leased = func(queue string, messages int, took time.Duration) {
+		r.observe(PhaseFetch, messages, took)
+		if user.Leased != nil {
+			user.Leased(queue, messages, took)
+		}
+	}
+	hooks.Flushed = func(queue string, results []subscriber.Result, took time.Duration) {
+		r.flushed(results, took)
+		if user.Flushed != nil {
+			user.Flushed(queue, results, took)
+		}
+	}
+	hooks.Stalled = func(queue string, cause error) {
+		if cause == nil || kindOf(cause) == unavailable { // The sink's trouble is known already.
+			r.health.report(sourcePart, nil)
+		} else {
+			r.health.report(sourcePart, fmt.Errorf("source: %w", cause))
+		}
+		if user.Stalled != nil {
+			user.Stalled(queue, cause)
+		}
+	}
+	return hooks
+}
+
+func (r *route) flushed(results []subscriber.Result, took time.Duration) {
+	var delivered, retried, buried int
+	for i := range results {
+		switch results[i].Outcome {
+		case subscriber.Succeeded:
+			delivered++
+		case subscriber.Retried:
+			retried++
+		case subscriber.DeadLettered:
+			buried++
+		case subscriber.Released, subscriber.Lost:
+		}
+	}
+	r.health.count(delivered, retried, buried)
+	// One flush stores every kind of outcome, so each gets its share of the time.
+	each := took / time.Duration(max(1, len(results)))
+	r.observe(PhaseAck, delivered, each*time.Duration(delivered))
+	r.observe(PhaseDeadLetter, buried, each*time.Duration(buried))
+}

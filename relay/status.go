@@ -1,0 +1,185 @@
+package relay
+
+import (
+	"log/slog"
+	"strings"
+	"sync"
+	"time"
+)
+
+// State is what a route is doing.
+type State string
+
+// The states of a route.
+const (
+	// Starting lasts until the sink has first answered or failed.
+	Starting State = "starting"
+	// Running is the state of a route that delivers, or has nothing to deliver.
+	Running State = "running"
+	// Waiting is the state of a route whose source or sink is in trouble. It
+	// resumes by itself.
+	Waiting State = "waiting"
+	Stopped State = "stopped"
+)
+
+// RouteStatus is a snapshot of a route. Its counters start at zero with the
+// relay, and count an outcome once the source has been told.
+type RouteStatus struct {
+	Name  string `json:"name"`
+	State State  `json:"state"`
+	// Reason says why the route is [Waiting].
+	Reason string `json:"reason,omitempty"`
+	// Since is when the route entered its state.
+	Since time.Time `json:"since"`
+
+	Delivered int64 `json:"delivered"`
+	// Retried counts the failures that spent an attempt and will be tried again.
+	Retried      int64 `json:"retried"`
+	DeadLettered int64 `json:"dead_lettered"`
+}
+
+// Phase is a step in carrying a batch.
+type Phase string
+
+// The phases, in the order in which a batch meets them.
+const (
+	// PhaseFetch leases from a queue or pulls from a stream.
+	PhaseFetch Phase = "fetch"
+	// PhaseMap turns what was fetched into [Message] values.
+	PhaseMap Phase = "map"
+	// PhaseEncrypt encrypts or decrypts payloads.
+	PhaseEncrypt Phase = "encrypt"
+	// PhaseWrite is one call to [Sink.Write].
+	PhaseWrite Phase = "write"
+	// PhaseCommit is the part of a write that makes it durable, for the sinks
+	// where that is a step of its own.
+	PhaseCommit Phase = "commit"
+	// PhaseAck tells the source what was stored.
+	PhaseAck Phase = "ack"
+	// PhaseDeadLetter stores dead letters.
+	PhaseDeadLetter Phase = "dead-letter"
+)
+
+// Timing is how long one phase took for one batch.
+type Timing struct {
+	Route    string
+	Phase    Phase
+	Messages int
+	Duration time.Duration
+}
+
+// part is a part of a route that can be in trouble on its own.
+type part int
+
+const (
+	sourcePart part = iota
+	schemaPart
+	sinkPart
+	deadLetterPart
+	parts
+)
+
+const (
+	maxReason = 1000
+	// A route that stays in trouble, or keeps falling back into it, says so this often.
+	reminderInterval = 10 * time.Second
+)
+
+// health keeps a route's status, and logs its changes.
+type health struct {
+	log *slog.Logger
+
+	mu        sync.Mutex
+	status    RouteStatus
+	troubles  [parts]string
+	sinkKnown bool
+	warnedAt  time.Time
+	// warned is set while the log's last word is that the route waits.
+	warned bool
+}
+
+// report records a part's trouble, or with nil its recovery.
+func (h *health) report(p part, err error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.troubles[p] = ""
+	if err != nil {
+		h.troubles[p] = errorText(err)
+	}
+	h.sinkKnown = h.sinkKnown || p == sinkPart
+	if h.status.State == Stopped {
+		return
+	}
+	var reasons []string
+	for _, trouble := range h.troubles {
+		if trouble != "" {
+			reasons = append(reasons, trouble)
+		}
+	}
+	h.status.Reason = strings.Join(reasons, "; ")
+	switch {
+	case len(reasons) > 0:
+		h.enter(Waiting)
+		if time.Since(h.warnedAt) >= reminderInterval {
+			h.warned, h.warnedAt = true, time.Now()
+			h.log.Warn("route is waiting", "reason", h.status.Reason)
+		}
+	case h.sinkKnown:
+		if h.warned {
+			h.warned = false
+			h.log.Info("route resumed", "waited", time.Since(h.status.Since).Round(time.Millisecond))
+		}
+		h.enter(Running)
+	default:
+		h.enter(Starting)
+	}
+}
+
+func (h *health) enter(state State) {
+	if h.status.State != state {
+		h.status.State, h.status.Since = state, time.Now()
+	}
+}
+
+func (h *health) sinkIsWell() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.sinkKnown && h.troubles[sinkPart] == ""
+}
+
+func (h *health) count(delivered, retried, deadLettered int) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.status.Delivered += int64(delivered)
+	h.status.Retried += int64(retried)
+	h.status.DeadLettered += int64(deadLettered)
+}
+
+func (h *health) stop() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.enter(Stopped)
+	h.status.Reason = ""
+	h.log.Info("route stopped", "delivered", h.status.Delivered, "retried", h.status.Retried, "dead_lettered", h.status.DeadLettered)
+}
+
+func (h *health) snapshot() RouteStatus {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.status
+}
+
+// errorText returns an error's text as one short line, whatever a destination
+// put into it.
+func errorText(err error) string {
+	text := err.Error()
+	if len(text) > maxReason {
+		text = text[:maxReason] + "..."
+	}
+	return strings.Map(func(r rune) rune {
+		if r < ' ' || r >= 0x7f && r < 0xa0 {
+			return ' '
+		}
+		return r
+	}, text)
+}

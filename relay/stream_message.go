@@ -1,0 +1,71 @@
+package relay
+
+import (
+	"cmp"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/postern-outbox/postern/internal/natsconn"
+)
+
+// parseAckSubject reads a delivery's place and time from its reply subject:
+//
+//	$JS.ACK.[domain.account.]stream.consumer.deliveries.sequence.consumerSequence.time.pending[.more]
+func parseAckSubject(reply string) (sequence uint64, unixNano int64, ok bool) {
+	rest, ok := strings.CutPrefix(reply, "$JS.ACK.")
+	skip := 3
+	switch tokens := strings.Count(rest, ".") + 1; {
+	case !ok || tokens < 7 || tokens == 8:
+		return 0, 0, false
+	case tokens > 7:
+		skip = 5
+	}
+	for range skip {
+		_, rest, _ = strings.Cut(rest, ".")
+	}
+	place, rest, _ := strings.Cut(rest, ".")
+	_, rest, _ = strings.Cut(rest, ".")
+	stamp, _, _ := strings.Cut(rest, ".")
+	sequence, errSequence := strconv.ParseUint(place, 10, 64)
+	unixNano, errTime := strconv.ParseInt(stamp, 10, 64)
+	return sequence, unixNano, errSequence == nil && errTime == nil
+}
+
+// position names a stream's message. Its time sets it apart from the message
+// with the same sequence in an earlier stream of that name.
+func position(stream string, sequence uint64, unixNano int64) string {
+	var buf [96]byte
+	b := append(append(buf[:0], stream...), ':')
+	b = append(strconv.AppendUint(b, sequence, 10), ':')
+	return string(strconv.AppendInt(b, unixNano, 10))
+}
+
+// streamMessage maps what a stream holds to a [Message].
+func streamMessage(stream, position, subject string, header nats.Header, payload []byte, at time.Time) Message {
+	m := Message{
+		ID:       cmp.Or(natsconn.DecodeValue(header.Get(natsconn.IDHeader)), header.Get(jetstream.MsgIDHeader), position),
+		Origin:   stream,
+		Position: position,
+		Subject:  subject,
+		Key:      natsconn.DecodeValue(header.Get(natsconn.KeyHeader)),
+		Payload:  payload,
+		Time:     at,
+	}
+	for name, values := range header {
+		if natsconn.Reserved(name) {
+			continue
+		}
+		if name == natsconn.StatusHeader && len(payload) == 0 {
+			name = "Status"
+		}
+		if m.Headers == nil {
+			m.Headers = map[string]string{}
+		}
+		m.Headers[name] = natsconn.DecodeValue(strings.Join(values, ", "))
+	}
+	return m
+}

@@ -1,0 +1,150 @@
+package relay
+
+import (
+	"cmp"
+	"slices"
+	"time"
+)
+
+// delivery is a stream's message between its fetch and its acknowledgement.
+type delivery struct {
+	Message
+	sequence uint64
+	size     int64
+	// reply is empty once the consumer that delivered the message is gone. Its
+	// successor would take the acknowledgement for another message's.
+	reply    string
+	attempts int
+	due      time.Time
+	// touched is when the server's AckWait last began.
+	touched time.Time
+}
+
+// window holds the deliveries that one relay is responsible for, and hands them
+// out in batches that keep the order of each key.
+type window struct {
+	// batchSize and batchBytes bound a batch; size and maxBytes the window.
+	batchSize, size      int
+	batchBytes, maxBytes int64
+
+	// waiting is in the order of the stream, unless disordered is set.
+	waiting    []*delivery
+	disordered bool
+	// held has every delivery that can be acknowledged, waiting or being written.
+	held     map[uint64]*delivery
+	count    int
+	bytes    int64
+	busyKeys map[string]bool
+	// stretch allows one fetch past the window's size. A failing message spends
+	// attempts only while others succeed, so a window full of it and its key's
+	// later messages would otherwise never move again.
+	stretch bool
+}
+
+// add takes a delivery in, unless it repeats one that is held.
+func (w *window) add(d *delivery) {
+	if twin := w.held[d.sequence]; twin != nil {
+		if twin.Position == d.Position {
+			twin.reply, twin.touched = d.reply, d.touched
+			return
+		}
+		twin.reply = ""
+	}
+	w.held[d.sequence] = d
+	w.count++
+	w.bytes += d.size
+	w.enqueue(d)
+}
+
+func (w *window) enqueue(d *delivery) {
+	if n := len(w.waiting); n > 0 && inStreamOrder(w.waiting[n-1], d) > 0 {
+		w.disordered = true
+	}
+	w.waiting = append(w.waiting, d)
+}
+
+func inStreamOrder(a, b *delivery) int {
+	if (a.reply == "") != (b.reply == "") {
+		return cmp.Compare(a.reply, b.reply) // An earlier consumer's come first.
+	}
+	return cmp.Compare(a.sequence, b.sequence)
+}
+
+// room returns how many messages to fetch now.
+func (w *window) room() int {
+	switch free := w.size - w.count; {
+	case w.bytes < w.maxBytes && free >= w.batchSize:
+		return w.batchSize
+	case w.stretch && w.bytes < 2*w.maxBytes:
+		return max(1, w.batchSize/4)
+	}
+	return 0
+}
+
+// take returns the next batch that may be written, and if there is none, when
+// a retry is next due.
+func (w *window) take(now time.Time) (batch []*delivery, nextDue time.Time) {
+	if w.disordered {
+		slices.SortStableFunc(w.waiting, inStreamOrder)
+		w.disordered = false
+	}
+	var bytes int64
+	var stuck map[string]bool
+	kept := w.waiting[:0]
+	for i, d := range w.waiting {
+		if len(batch) == w.batchSize || bytes >= w.batchBytes {
+			kept = append(kept, w.waiting[i:]...)
+			break
+		}
+		switch {
+		case d.Key != "" && (w.busyKeys[d.Key] || stuck[d.Key]):
+		case d.due.After(now):
+			if nextDue.IsZero() || d.due.Before(nextDue) {
+				nextDue = d.due
+			}
+			if stuck == nil {
+				stuck = map[string]bool{}
+			}
+			stuck[d.Key] = true
+		default:
+			if batch == nil {
+				batch = make([]*delivery, 0, min(w.batchSize, len(w.waiting)-i))
+			}
+			batch, bytes = append(batch, d), bytes+d.size
+			continue
+		}
+		kept = append(kept, d)
+	}
+	clear(w.waiting[len(kept):])
+	w.waiting = kept
+	for _, d := range batch {
+		if d.Key != "" {
+			w.busyKeys[d.Key] = true
+		}
+	}
+	return batch, nextDue
+}
+
+// putBack ends the write of a delivery that must be written again.
+func (w *window) putBack(d *delivery) {
+	delete(w.busyKeys, d.Key)
+	w.enqueue(d)
+}
+
+// remove ends the write of a delivery that is done with.
+func (w *window) remove(d *delivery) {
+	delete(w.busyKeys, d.Key)
+	if d.reply != "" {
+		delete(w.held, d.sequence)
+	}
+	w.count--
+	w.bytes -= d.size
+}
+
+// disown gives up acknowledging what is held. It is still written.
+func (w *window) disown() {
+	for _, d := range w.held {
+		d.reply = ""
+	}
+	clear(w.held)
+}
