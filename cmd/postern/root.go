@@ -34,9 +34,11 @@ success, 1 for failure and 2 for wrong usage.`,
 	root.SetErr(stderr)
 	a.addFlags(root)
 	root.AddCommand(
+		newDemoCommand(a),
 		newDevCommand(a),
 		newMigrateCommand(a),
 		newRelayCommand(a),
+		newBenchCommand(a),
 		newPublishCommand(a),
 	)
 	addCompletion(root)
