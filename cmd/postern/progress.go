@@ -65,12 +65,16 @@ func (b *progressBar) clear() {
 
 // countOf writes a count for people: "1 message", "12,000 messages".
 func countOf(n int, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return withCommas(n) + " " + noun
+}
+
+func withCommas(n int) string {
 	digits := strconv.Itoa(n)
 	for i := len(digits) - 3; i > 0; i -= 3 {
 		digits = digits[:i] + "," + digits[i:]
 	}
-	if n != 1 {
-		noun += "s"
-	}
-	return digits + " " + noun
+	return digits
 }
