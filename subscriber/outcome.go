@@ -118,7 +118,7 @@ func (c *Config) judge(attempt int, err error) (v verdict) {
 		}
 	}
 	v.delay = min(max(v.delay, 0), maxDelay)
-	if v.outcome != Released {
+	if action != actionSnooze {
 		v.reason = storable(err.Error())
 	}
 	return v

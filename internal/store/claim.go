@@ -2,11 +2,13 @@ package store
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
@@ -36,7 +38,7 @@ type Request struct {
 // Claimed is a lease, possibly empty, and what the claim saw of the queue. The
 // results of _claim explain the flags.
 type Claimed struct {
-	Rows                            []Row
+	Rows                            []Row // by seq
 	More, Blocked, Parking, Waiting bool
 	// Advanced is whether the cursor moved forward.
 	Advanced bool
@@ -96,6 +98,7 @@ func (q *Queue) Claim(ctx context.Context, req Request) (Claimed, error) {
 	if err != nil {
 		return Claimed{}, fmt.Errorf("lease messages: %w", err)
 	}
+	slices.SortFunc(claimed.Rows, func(a, b Row) int { return cmp.Compare(a.Seq, b.Seq) })
 	claimed.Advanced = next.seq > from
 	if rewinding {
 		q.rewindAt = time.Now().Add(max(rewindEvery, rewindShare*time.Since(began)))
@@ -126,6 +129,10 @@ func (c *Claimed) read(f *fields, next *cursor) error {
 		return errors.Join(f.err, errors.New("the database returned a malformed snapshot"))
 	}
 	next.observe(f.parse(snapshot[1]), f.list(snapshot[2]), top, f.int())
+	if next.seq > top {
+		// Nothing lies ahead, so later scans need not pass the deleted rows there.
+		next.seq = max(next.seq, next.aboveTop)
+	}
 	next.timerAt, next.timerSeq, next.leasesAt, next.server = f.text(), f.int(), f.text(), f.text()
 	return f.err
 }

@@ -304,7 +304,7 @@ BEGIN
     ) held;
 
     seqs := s.seqs;  keys := s.keys;  sizes := s.sizes;
-    snapshot := s.snapshot;  next_xid := s.next_xid;  top_seq := coalesce(s.top, 0);
+    snapshot := s.snapshot;  next_xid := s.next_xid;  top_seq := coalesce(s.top, -1);
     started := extract(epoch FROM pg_postmaster_start_time());
     leases_at := least(s.expiry, moment);
     timer_at := c.timer_at;  timer_seq := c.timer_seq;
@@ -312,7 +312,7 @@ BEGIN
         WHEN s.paused OR s.first IS NULL THEN s.start
         WHEN cardinality(seqs) = max_scan THEN seqs[max_scan] + 1
         ELSE least(s.top + 1, s.first + 1000000) END;
-    more := NOT s.paused AND next_seq <= top_seq;
+    more := NOT s.paused AND coalesce(next_seq <= s.top, false);
     blocked := false;  parking := false;
     waiting := NOT s.paused AND coalesce(s.key_due <= moment, false);
 
@@ -453,7 +453,8 @@ BEGIN
 END
 $$;
 
--- The messages of a lease, by seq. contested marks one that a cancel may be removing.
+-- The messages of a lease. contested marks one that a cancel may be removing.
+-- There is no ORDER BY: before version 17 it would turn the list of seqs into a filter.
 CREATE FUNCTION @schema@._fetch(q text, lease_token bigint) RETURNS TABLE (
     seq bigint, created_at timestamptz, attempts integer, crashes integer, contested boolean,
     id text, key text, subject text, headers text, payload bytea
@@ -463,8 +464,7 @@ BEGIN
     SELECT m.seq, m.created_at, m.attempts, m.crashes, m.dedup_key IS NOT NULL AND NOT m.taken,
            m.id, m.key, m.subject, m.headers::text, m.payload
     FROM @schema@.messages m
-    WHERE m.queue = q AND m.seq = ANY ((SELECT l.seqs FROM @schema@.leases l WHERE l.token = lease_token)::bigint[])
-    ORDER BY m.seq;
+    WHERE m.queue = q AND m.seq = ANY ((SELECT l.seqs FROM @schema@.leases l WHERE l.token = lease_token)::bigint[]);
 END
 $$;
 
