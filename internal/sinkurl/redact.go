@@ -8,7 +8,7 @@ import (
 const hidden = "xxxxx"
 
 // secretName is generous, so that a misspelt secret is hidden too.
-var secretName = regexp.MustCompile(`(?i)pas|pw|sec|tok|seed|nkey|jwt|auth|cred|sig|.key$|^header\.`)
+var secretName = regexp.MustCompile(`(?i)pas|pw|sec|tok|seed|nkey|jwt|auth|cred|sig|(access|api|private).?key|^header\.`)
 
 // Redact returns a URL that is safe to show. It hides passwords, tokens, secret
 // parameters, a webhook's path and query, and all of a URL that does not parse.

@@ -63,9 +63,16 @@ func split(raw string) (parts, error) {
 	}
 	p := parts{scheme: strings.ToLower(scheme)}
 	rest, p.settings, _ = strings.Cut(rest, p.separator())
-	// NATS users list servers with a scheme each.
-	if !p.webhook() {
-		rest = strings.ReplaceAll(rest, ","+scheme+"://", ",")
+	if !p.webhook() && p.scheme != "file" {
+		// NATS users list servers as whole URLs, each with the same login.
+		servers := strings.Split(rest, ","+scheme+"://")
+		login := servers[0][:strings.LastIndexByte(servers[0], '@')+1]
+		for i := 1; i < len(servers); i++ {
+			if servers[i] = strings.TrimPrefix(servers[i], login); strings.Contains(servers[i], "@") {
+				return parts{}, errors.New("the URL's servers must share one login, given before the first")
+			}
+		}
+		rest = strings.Join(servers, ",")
 	}
 	p.hosts = rest
 	if i := strings.IndexAny(rest, "/?"); i >= 0 {

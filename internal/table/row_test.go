@@ -1,0 +1,31 @@
+package table
+
+import (
+	"encoding/json"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/postern-outbox/postern/relay"
+)
+
+// A payload gives a row key or a rejection, and only JSON gives a key.
+func FuzzPayloadKey(f *testing.F) {
+	f.Add("payload.a.b", []byte(`{"a": {"b": -1e3}}`))
+	f.Add("payload.a", []byte(`{"a": null}`))
+	f.Add("payload.a", []byte(`null`))
+	f.Add("payload..", []byte(`{"a": "x"`))
+	f.Fuzz(func(t *testing.T, key string, payload []byte) {
+		rowKey, err := parseKey(key)
+		if err != nil || key == "" || key == "id" || key == "position" {
+			return
+		}
+		value, err := rowKey(&relay.Message{Payload: payload})
+		if err != nil {
+			require.ErrorAs(t, err, new(*relay.RejectedError))
+			return
+		}
+		require.NotEmpty(t, value)
+		require.True(t, json.Valid(payload))
+	})
+}

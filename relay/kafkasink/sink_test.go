@@ -1,0 +1,180 @@
+package kafkasink_test
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"net"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kfake"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/postern-outbox/postern/internal/loopback"
+	"github.com/postern-outbox/postern/internal/sinkenv"
+	"github.com/postern-outbox/postern/internal/testenv"
+	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/kafkasink"
+	"github.com/postern-outbox/postern/relay/sinktest"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+var open = sinkenv.Opener(kafkasink.ParseURL, kafkasink.New)
+
+const partitions = 4
+
+type cluster struct {
+	*kfake.Cluster
+	options []kfake.Opt
+	address string
+}
+
+func startCluster(t *testing.T, options ...kfake.Opt) *cluster {
+	port, err := loopback.FreePort()
+	require.NoError(t, err)
+	c := &cluster{address: loopback.Addr(port)}
+	c.options = append(options, kfake.Ports(port), kfake.DataDir(t.TempDir()), kfake.SeedTopics(partitions, sinktest.Subject),
+		kfake.ListenFn(func(network, _ string) (net.Listener, error) {
+			return new(net.ListenConfig).Listen(context.Background(), network, c.address)
+		}))
+	c.start(t)
+	t.Cleanup(func() { c.Close() })
+	return c
+}
+
+func (c *cluster) start(t *testing.T) {
+	var err error
+	c.Cluster, err = kfake.NewCluster(c.options...)
+	require.NoError(t, err)
+}
+
+func (c *cluster) records(t *testing.T) (records []*kgo.Record) {
+	var total int64
+	for _, partition := range c.PartitionInfos(sinktest.Subject) {
+		total += partition.HighWatermark
+	}
+	client, err := kgo.NewClient(kgo.SeedBrokers(c.address), kgo.ConsumeTopics(sinktest.Subject))
+	require.NoError(t, err)
+	defer client.Close()
+	for int64(len(records)) < total {
+		fetches := client.PollFetches(t.Context())
+		require.NoError(t, fetches.Err())
+		records = append(records, fetches.Records()...)
+	}
+	return records
+}
+
+func (c *cluster) read(t *testing.T) (messages []relay.Message) {
+	for _, r := range c.records(t) {
+		headers := map[string]string{}
+		for _, h := range r.Headers {
+			headers[h.Key] = string(h.Value)
+		}
+		require.NotNil(t, r.Value, "a tombstone")
+		require.Equal(t, string(r.Key), headers["Postern-Key"])
+		messages = append(messages, relay.Message{ID: headers["Postern-Id"], Key: string(r.Key), Headers: headers, Payload: r.Value})
+	}
+	return messages
+}
+
+func message(key, payload string) relay.Message {
+	return sinkenv.Message(sinktest.Subject, key, payload)
+}
+
+func TestContract(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t)
+	sinktest.Run(t, sinktest.Destination{
+		Open: func(t *testing.T) relay.Sink { return open(t, "kafka://"+c.address+"?timeout=5s") },
+		Read: c.read, Stop: func(*testing.T) { c.Close() }, Start: c.start,
+		Spoil:  func(m *relay.Message) { m.Payload = make([]byte, 2<<20) },
+		OpenAt: func(t *testing.T, address string) relay.Sink { return open(t, "kafka://"+address) },
+	})
+}
+
+func TestKeysPickPartitionsAndAllReplicasAcknowledge(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t)
+	c.ControlKey(kmsg.Produce.Int16(), func(request kmsg.Request) (kmsg.Response, error, bool) {
+		produce, _ := request.(*kmsg.ProduceRequest)
+		assert.EqualValues(t, -1, produce.Acks)
+		return nil, nil, false
+	})
+	var batch []relay.Message
+	for i := range 60 {
+		batch = append(batch, message(fmt.Sprint("key", i%20), "1"))
+	}
+	sinkenv.Write(t, open(t, "kafka://"+c.address+"?compression=zstd"), strings.Repeat("stored ", 60), batch...)
+	placed, used := map[string]bool{}, map[int32]bool{}
+	for _, r := range c.records(t) {
+		placed[fmt.Sprint(r.Key, r.Partition)], used[r.Partition] = true, true
+	}
+	assert.Len(t, placed, 20)
+	assert.Len(t, used, partitions)
+}
+
+// The broker's limit is below the sink's, so it refuses whole batches.
+func TestBrokerFindsOneRecordTooLarge(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, kfake.BrokerConfigs(map[string]string{"message.max.bytes": "10000"}))
+	noise := make([]byte, 20_000)
+	_, _ = rand.Read(noise)
+	text := sinkenv.Write(t, open(t, "kafka://"+c.address), "stored stored rejected skipped stored",
+		message("k", "1"), message("k", "2"), message("k", string(noise)), message("k", "3"), message("other", "4"))
+	assert.Contains(t, text, "MESSAGE_TOO_LARGE")
+	assert.Len(t, c.read(t), 3)
+}
+
+func TestMissingTopic(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t)
+	sinkenv.Write(t, open(t, "kafka://"+c.address), "failed skipped stored", sinkenv.Message("missing", "k", "1"), message("k", "2"), message("", "3"))
+	assert.Len(t, c.read(t), 1)
+
+	fixed := open(t, "kafka://"+c.address+"/missing")
+	assert.Contains(t, sinkenv.Write(t, fixed, "unavailable", message("", "1")), "UNKNOWN_TOPIC")
+	assert.ErrorContains(t, fixed.Check(t.Context()), "topic missing")
+}
+
+func TestUnansweredProduceEnds(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t)
+	sink := open(t, "kafka://"+c.address)
+	sinkenv.Write(t, sink, "stored", message("k", "1"))
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	c.ControlKey(kmsg.Produce.Int16(), func(kmsg.Request) (kmsg.Response, error, bool) {
+		cancel()
+		return nil, nil, true
+	})
+	assert.Equal(t, []string{"unavailable"}, sinkenv.Kinds(sink.Write(ctx, []relay.Message{message("k", "2")})))
+	sinkenv.Write(t, sink, "stored", message("k", "3"))
+	assert.Len(t, c.read(t), 2)
+}
+
+func TestPassword(t *testing.T) {
+	t.Parallel()
+	for _, mechanism := range []string{"plain", "scram-sha-256", "scram-sha-512"} {
+		t.Run(mechanism, func(t *testing.T) {
+			t.Parallel()
+			c := startCluster(t, kfake.EnableSASL(), kfake.Superuser(strings.ToUpper(mechanism), "app", "secret"))
+			sinkenv.Rotation(t, open, "kafka://app@"+c.address+"?sasl="+mechanism+"&password_file=", "secret", "connect to Kafka", message("", "1"))
+		})
+	}
+}
+
+func TestBadURLs(t *testing.T) {
+	sinkenv.Refuses(t, kafkasink.ParseURL, kafkasink.New, map[string]string{
+		"kafka://u:hunter2@h?topic=a/b":     "not a topic's name",
+		"kafka://u:hunter2@h/a?topic=b":     "keep one",
+		"kafka://u:hunter2@h?sasl=scram":    "scram-sha-256",
+		"kafka://h?password=hunter2":        "need a user",
+		"kafka://h?max_message_bytes=1GiB":  "at most 96MiB",
+		"kafka://?topic=a&password=hunter2": "no host",
+	})
+}

@@ -1,0 +1,95 @@
+//go:build unix
+
+package mysqlsink_test
+
+import (
+	"database/sql"
+	"fmt"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/postern-outbox/postern/internal/loopback"
+	"github.com/postern-outbox/postern/internal/sinkenv"
+	"github.com/postern-outbox/postern/internal/table/tabletest"
+	"github.com/postern-outbox/postern/internal/testenv"
+	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/mysqlsink"
+	"github.com/postern-outbox/postern/relay/sinktest"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+var open = sinkenv.Opener(mysqlsink.ParseURL, mysqlsink.New)
+
+// startMariaDB starts a server with lax defaults, which the sink must not rely on.
+func startMariaDB(t *testing.T) (server *sinkenv.Daemon, address string, db *sql.DB) {
+	install, mariadbd := testenv.Need(t, "mariadb-install-db"), testenv.Need(t, "mariadbd")
+	server, port := sinkenv.NewDaemon(t), sinkenv.Port(t)
+	common := []string{"--no-defaults", "--datadir=" + server.Dir + "/data", "--tmpdir=" + server.Dir, "--innodb-log-file-size=16M"}
+	if os.Geteuid() == 0 {
+		common = append(common, "--user=root")
+	}
+	output, err := exec.CommandContext(t.Context(), install, append(common, "--skip-test-db", "--skip-name-resolve", "--innodb-flush-log-at-trx-commit=0")...).CombinedOutput()
+	require.NoError(t, err, "%s", output)
+	setup := server.File(t, "setup.sql", "CREATE DATABASE IF NOT EXISTS app;\nGRANT ALL ON app.* TO app@'127.0.0.1' IDENTIFIED BY 'secret';\n")
+	server.Command = append(append([]string{mariadbd}, common...), "--bind-address=127.0.0.1", fmt.Sprint("--port=", port),
+		"--socket="+server.Dir+"/socket", "--skip-name-resolve", "--init-file="+setup, "--sql-mode=", "--max-allowed-packet=1M",
+		"--default-time-zone=+05:00", "--innodb-flush-log-at-trx-commit=2")
+	address = loopback.Addr(port)
+	db, err = sql.Open("mysql", "app:secret@tcp("+address+")/app?parseTime=true&sql_mode=ANSI_QUOTES")
+	require.NoError(t, err)
+	db.SetMaxIdleConns(0)
+	t.Cleanup(func() { _ = db.Close() })
+	server.Ready = db.Ping
+	server.Start(t)
+	return server, address, db
+}
+
+func TestMariaDB(t *testing.T) {
+	server, address, db := startMariaDB(t)
+	d := tabletest.Database{DB: db, Open: func(t *testing.T, params string) relay.Sink {
+		return open(t, "mysql://app:secret@"+address+"/app?"+params)
+	}}
+	t.Run("Contract", func(t *testing.T) {
+		sinkenv.Write(t, d.Open(t, "create=true"), "stored", sinkenv.Message("s", "", ""))
+		_, err := db.ExecContext(t.Context(), "DELETE FROM postern_records")
+		require.NoError(t, err)
+		sinktest.Run(t, sinktest.Destination{
+			Open:         func(t *testing.T) relay.Sink { return d.Open(t, "") },
+			Read:         func(t *testing.T) []relay.Message { return d.Read(t, "postern_records") },
+			Stop:         server.Kill,
+			Start:        server.Start,
+			Spoil:        func(m *relay.Message) { m.Subject = strings.Repeat("x", 70_000) },
+			OpenAt:       func(t *testing.T, address string) relay.Sink { return open(t, "mysql://"+address+"/app") },
+			Deduplicates: true,
+		})
+	})
+	t.Run("Table", func(t *testing.T) { tabletest.Run(t, d) })
+	t.Run("Password", func(t *testing.T) {
+		sinkenv.Rotation(t, open, "mysql://app@"+address+"/app?create=true&password_file=", "secret", "Access denied", sinkenv.Message("s", "", "1"))
+	})
+	t.Run("PacketLimit", func(t *testing.T) {
+		// Escaping doubles the quotes past the limit.
+		fits := strings.Repeat("'", 900<<10)
+		text := sinkenv.Write(t, d.Open(t, "create=true&table=large"), "stored rejected stored",
+			sinkenv.Message("s", "", fits), sinkenv.Message("s", "", fits+fits), sinkenv.Message("s", "", fits))
+		assert.Contains(t, text, "max_allowed_packet")
+		stored := d.Read(t, "large")
+		require.Len(t, stored, 2)
+		assert.Len(t, stored[1].Payload, len(fits))
+	})
+}
+
+func TestBadURLs(t *testing.T) {
+	sinkenv.Refuses(t, mysqlsink.ParseURL, mysqlsink.New, map[string]string{
+		"mysql://u:hunter2@h":              "database",
+		"mysql://u:hunter2@a,b/db":         "one host",
+		"mysql://u:hunter2@tcp(h:3306)/db": "host:port",
+		"mysql://u:hunter2@h/db?copy=true": `"copy" is unknown`,
+	})
+}

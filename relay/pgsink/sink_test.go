@@ -1,0 +1,120 @@
+package pgsink_test
+
+import (
+	"database/sql"
+	"fmt"
+	"net/url"
+	"testing"
+
+	_ "github.com/jackc/pgx/v5/stdlib"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/postern-outbox/postern/internal/pgserver"
+	"github.com/postern-outbox/postern/internal/sinkenv"
+	"github.com/postern-outbox/postern/internal/sinkurl"
+	"github.com/postern-outbox/postern/internal/table/tabletest"
+	"github.com/postern-outbox/postern/internal/testenv"
+	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/pgsink"
+	"github.com/postern-outbox/postern/relay/sinktest"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+var open = sinkenv.Opener(pgsink.ParseURL, pgsink.New)
+
+func database(t *testing.T, databaseURL, copyMode string) tabletest.Database {
+	db, err := sql.Open("pgx", databaseURL)
+	require.NoError(t, err)
+	db.SetMaxIdleConns(0) // The server may restart.
+	t.Cleanup(func() { _ = db.Close() })
+	sinkURL, err := sinkurl.Merge(databaseURL, map[string]string{"copy": copyMode})
+	require.NoError(t, err)
+	return tabletest.Database{DB: db, Open: func(t *testing.T, params string) relay.Sink { return open(t, sinkURL+"&"+params) }}
+}
+
+func exec(t *testing.T, d tabletest.Database, statement string) {
+	t.Helper()
+	_, err := d.DB.ExecContext(t.Context(), statement)
+	require.NoError(t, err)
+}
+
+func TestOwnServer(t *testing.T) {
+	// The crash would lose commits that heeded this default.
+	server := testenv.Server(t, pgserver.Config{NoFsync: true, Settings: map[string]string{
+		"synchronous_commit": "off", "wal_writer_delay": "10s", "deadlock_timeout": "50ms",
+	}})
+	for _, copyMode := range []string{"false", "true"} {
+		d, name := database(t, server.URL(), copyMode), testenv.Name()
+		t.Run("Contract/copy="+copyMode, func(t *testing.T) {
+			sinkenv.Write(t, d.Open(t, "create=true&table="+name), "stored", sinkenv.Message("s", "", ""))
+			exec(t, d, "DELETE FROM "+name)
+			sinktest.Run(t, sinktest.Destination{
+				Open:         func(t *testing.T) relay.Sink { return d.Open(t, "table="+name) },
+				Read:         func(t *testing.T) []relay.Message { return d.Read(t, name) },
+				Stop:         func(t *testing.T) { require.NoError(t, server.Crash(t.Context())) },
+				Start:        func(t *testing.T) { require.NoError(t, server.Start(t.Context())) },
+				Spoil:        func(m *relay.Message) { m.Subject = "nul\x00" },
+				OpenAt:       func(t *testing.T, address string) relay.Sink { return open(t, "postgres://"+address+"/db") },
+				Deduplicates: true,
+			})
+		})
+		t.Run("Table/copy="+copyMode, func(t *testing.T) { tabletest.Run(t, d) })
+	}
+	d := database(t, server.URL(), "false")
+
+	t.Run("Password", func(t *testing.T) {
+		u, err := url.Parse(server.URL())
+		require.NoError(t, err)
+		password, _ := u.User.Password()
+		sinkenv.Rotation(t, open, fmt.Sprintf("postgres://%s@%s/postgres?create=true&password_file=", u.User.Username(), u.Host),
+			password, "password authentication failed", sinkenv.Message("s", "", "1"))
+	})
+	t.Run("OwnTable", func(t *testing.T) {
+		exec(t, d, `CREATE SCHEMA app; CREATE TABLE app.subjects (name text PRIMARY KEY); INSERT INTO app.subjects VALUES ('known');
+			CREATE TABLE app.events (row_key text UNIQUE, id text, origin text, position text, subject text REFERENCES app.subjects,
+				key text, headers jsonb, time timestamptz, encoding text, payload jsonb, received timestamptz DEFAULT now())`)
+		sinkenv.Write(t, d.Open(t, "table=app.events"), "stored failed skipped rejected", sinkenv.Message("known", "", "{}"),
+			sinkenv.Message("unknown", "k", "{}"), sinkenv.Message("known", "k", "{}"), sinkenv.Message("known", "", `"\u0000"`))
+		assert.ErrorContains(t, d.Open(t, "table=nowhere.events&create=true").Check(t.Context()), "schema is missing")
+	})
+	t.Run("PgBouncer", func(t *testing.T) {
+		pooler := testenv.PgBouncer(t, server)
+		for _, copyMode := range []string{"false", "true"} {
+			pooled, name := database(t, pooler.URL(), copyMode), testenv.Name()
+			for range 3 {
+				sinkenv.Write(t, pooled.Open(t, "create=true&table="+name), "stored", sinkenv.Message("s", "", "1"))
+			}
+			assert.Len(t, d.Read(t, name), 3)
+		}
+	})
+}
+
+func TestBadURLs(t *testing.T) {
+	sinkenv.Refuses(t, pgsink.ParseURL, pgsink.New, map[string]string{
+		"postgres://u:hunter2@h/db?tabel=x":       `did you mean "table"`,
+		"postgres://u:hunter2@h/db?mode=upsert":   "insert_ignore, merge, append",
+		"postgres://u:hunter2@h/db?key=order_id":  "payload.FIELD",
+		"postgres://u:hunter2@h/db?table=a.b.c":   "SCHEMA.NAME",
+		"postgres://u:hunter2@h/db?sslmode=maybe": "sslmode",
+	})
+}
+
+func BenchmarkWrite(b *testing.B) {
+	for _, copyMode := range []bool{false, true} {
+		b.Run(fmt.Sprint("copy=", copyMode), func(b *testing.B) {
+			sink, err := pgsink.New(pgsink.Config{Database: testenv.Database(b), Create: true, Copy: copyMode})
+			require.NoError(b, err)
+			defer func() { _ = sink.Close() }()
+			payload, batch := fmt.Sprintf(`{"text":"%0245d"}`, 0), make([]relay.Message, 500)
+			for b.Loop() {
+				for i := range batch {
+					batch[i] = sinkenv.Message("s", "", payload)
+				}
+				require.NoError(b, sink.Write(b.Context(), batch)[0])
+			}
+			b.ReportMetric(float64(b.N*len(batch))/b.Elapsed().Seconds(), "messages/s")
+		})
+	}
+}

@@ -1,0 +1,140 @@
+//go:build unix
+
+package redissink_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/logging"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/postern-outbox/postern/internal/loopback"
+	"github.com/postern-outbox/postern/internal/sinkenv"
+	"github.com/postern-outbox/postern/internal/testenv"
+	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/redissink"
+	"github.com/postern-outbox/postern/relay/sinktest"
+)
+
+func TestMain(m *testing.M) {
+	logging.Disable()
+	testenv.Main(m)
+}
+
+var open = sinkenv.Opener(redissink.ParseURL, redissink.New)
+
+type server struct {
+	*sinkenv.Daemon
+	address, url string
+	client       *redis.Client
+}
+
+func startRedis(t *testing.T, args ...string) server {
+	program, port := testenv.Need(t, "redis-server"), sinkenv.Port(t)
+	s := server{Daemon: sinkenv.NewDaemon(t), address: loopback.Addr(port)}
+	s.url = "redis://:secret@" + s.address + "/3"
+	s.client = redis.NewClient(&redis.Options{Addr: s.address, Password: "secret", DB: 3, Protocol: 2, DialerRetries: 1, PoolSize: 1000})
+	t.Cleanup(func() { _ = s.client.Close() })
+	s.Command = append([]string{program, "--bind", "127.0.0.1", "--port", fmt.Sprint(port), "--requirepass", "secret",
+		"--appendonly", "yes", "--appendfsync", "no", "--save", "", "--repl-diskless-sync-delay", "0"}, args...)
+	s.Ready = func() error { return s.client.Ping(t.Context()).Err() }
+	s.Start(t)
+	return s
+}
+
+func (s server) read(t *testing.T) (messages []relay.Message) {
+	streams, _, err := s.client.ScanType(t.Context(), 0, "*", 10000, "stream").Result()
+	require.NoError(t, err)
+	for _, stream := range streams {
+		entries, err := s.client.XRange(t.Context(), stream, "-", "+").Result()
+		require.NoError(t, err)
+		for _, entry := range entries {
+			field := func(name string) string { return fmt.Sprint(entry.Values[name]) }
+			m := relay.Message{ID: field("id"), Key: field("key"), Payload: []byte(field("payload"))}
+			require.NoError(t, json.Unmarshal([]byte(field("headers")), &m.Headers))
+			require.Equal(t, stream, field("subject"))
+			messages = append(messages, m)
+		}
+	}
+	return messages
+}
+
+func (s server) do(t *testing.T, command ...any) {
+	t.Helper()
+	require.NoError(t, s.client.Do(t.Context(), command...).Err())
+}
+
+func TestContract(t *testing.T) {
+	s := startRedis(t)
+	sinktest.Run(t, sinktest.Destination{
+		Open: func(t *testing.T) relay.Sink { return open(t, s.url) },
+		Read: s.read, Stop: s.Kill, Start: s.Start,
+		Spoil:  func(m *relay.Message) { m.Subject = strings.Repeat("x", 2000) },
+		OpenAt: func(t *testing.T, address string) relay.Sink { return open(t, "redis://"+address) },
+	})
+}
+
+func TestPassword(t *testing.T) {
+	s := startRedis(t)
+	sinkenv.Rotation(t, open, "redis://"+s.address+"?password_file=", "secret", "WRONGPASS", sinkenv.Message("s", "", "1"))
+	assert.Contains(t, sinkenv.Write(t, open(t, "redis://"+s.address), "unavailable", sinkenv.Message("s", "", "1")), "NOAUTH")
+}
+
+func TestOneStreamRefuses(t *testing.T) {
+	s := startRedis(t)
+	s.do(t, "SET", "ok.string", "x")
+	s.do(t, "ACL", "SETUSER", "writer", "on", ">pw", "~ok.*", "+xadd", "+multi", "+exec", "+select")
+	sink := open(t, "redis://writer:pw@"+s.address+"/3")
+	require.NoError(t, sink.Check(t.Context()))
+	for subject, why := range map[string]string{"ok.string": "WRONGTYPE", "forbidden": "NOPERM"} {
+		assert.Contains(t, sinkenv.Write(t, sink, "failed skipped stored",
+			sinkenv.Message(subject, "k", "1"), sinkenv.Message("ok.stream", "k", "2"), sinkenv.Message("ok.stream", "", "3")), why)
+	}
+	assert.Len(t, s.read(t), 2)
+
+	fixed := open(t, s.url+"?stream=ok.string")
+	sinkenv.Write(t, fixed, "unavailable", sinkenv.Message("s", "", "1"))
+	assert.ErrorContains(t, fixed.Check(t.Context()), "WRONGTYPE")
+}
+
+func TestFullServerStoresNoPartOfAKey(t *testing.T) {
+	s := startRedis(t, "--maxmemory", "4mb")
+	batch := make([]relay.Message, 50)
+	for i := range batch {
+		batch[i] = sinkenv.Message("s", "k", strings.Repeat("x", 100<<10))
+	}
+	assert.Contains(t, sinkenv.Write(t, open(t, s.url), strings.Repeat("unavailable ", len(batch)), batch...), "OOM")
+	assert.Empty(t, s.read(t))
+}
+
+func TestReplicas(t *testing.T) {
+	s, m := startRedis(t), sinkenv.Message("s", "", "1")
+	assert.Contains(t, sinkenv.Write(t, open(t, s.url+"?replicas=1&timeout=3s"), "unavailable", m), "0 of 1 replicas")
+	_, port, _ := strings.Cut(s.address, ":")
+	replica := startRedis(t, "--replicaof", "127.0.0.1", port, "--masterauth", "secret")
+	sinkenv.Write(t, open(t, s.url+"?replicas=1"), "stored", m)
+	assert.Len(t, replica.read(t), 2)
+	assert.Contains(t, sinkenv.Write(t, open(t, replica.url), "unavailable", m), "READONLY")
+}
+
+func TestMaxLen(t *testing.T) {
+	s, batch := startRedis(t), make([]relay.Message, 1500)
+	for i := range batch {
+		batch[i] = sinkenv.Message("s", "k", "1")
+	}
+	sinkenv.Write(t, open(t, s.url+"?max_len=200"), strings.Repeat("stored ", len(batch)), batch...)
+	assert.InDelta(t, 250, len(s.read(t)), 50)
+}
+
+func TestBadURLs(t *testing.T) {
+	sinkenv.Refuses(t, redissink.ParseURL, redissink.New, map[string]string{
+		"redis://:hunter2@h/events":         "?stream=",
+		"redis://:hunter2@h?maxlen=5":       `did you mean "max_len"`,
+		"redis://:hunter2@h?stream={topic}": "unknown placeholder",
+	})
+}
