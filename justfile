@@ -35,3 +35,7 @@ dist targets="linux/amd64 linux/arm64 darwin/amd64 darwin/arm64":
 # Check that every package compiles for Windows.
 check-windows:
     CGO_ENABLED=0 GOOS=windows GOARCH=amd64 go build ./...
+
+# Compare the route JetStream -> PostgreSQL with a bare pull and a bare insert.
+bench-stream runs="3":
+    go test ./relay -run '^$' -bench StreamToTable -benchtime {{ runs }}x
