@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 
+	redislog "github.com/redis/go-redis/v9/logging"
+
 	"github.com/postern-outbox/postern/internal/sinkurl"
 	"github.com/postern-outbox/postern/relay"
 	"github.com/postern-outbox/postern/relay/amqpsink"
@@ -18,6 +20,9 @@ import (
 	"github.com/postern-outbox/postern/relay/redissink"
 	"github.com/postern-outbox/postern/relay/s3sink"
 )
+
+// The Redis client would print past our logger what its errors say anyway.
+func init() { redislog.Disable() }
 
 // sinks holds the sink of each URL scheme.
 var sinks = map[string]func(url string) (relay.Sink, error){

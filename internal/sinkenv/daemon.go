@@ -33,7 +33,7 @@ type Daemon struct {
 // NewDaemon returns a daemon, yet to be started, that ends with the test.
 func NewDaemon(t *testing.T) *Daemon {
 	// t.TempDir can be too long for a socket's name.
-	dir, err := os.MkdirTemp("", "postern-") //nolint:usetesting // See above.
+	dir, err := os.MkdirTemp("", "postern-")
 	require.NoError(t, err)
 	d := &Daemon{Dir: dir}
 	t.Cleanup(func() {
@@ -60,7 +60,7 @@ func (d *Daemon) Start(t *testing.T) {
 	log, err := os.Create(filepath.Join(d.Dir, "output.log"))
 	require.NoError(t, err)
 	defer func() { _ = log.Close() }()
-	cmd := exec.Command("/bin/sh", append([]string{"-c", guard, "guard"}, d.Command...)...) //nolint:noctx // The guard ends it.
+	cmd := exec.Command("/bin/sh", append([]string{"-c", guard, "guard"}, d.Command...)...)
 	cmd.Dir, cmd.Stdout, cmd.Stderr = d.Dir, log, log
 	cmd.Env = append([]string{"PATH=" + os.Getenv("PATH"), "HOME=" + d.Dir, "TMPDIR=" + d.Dir, "LANG=C.UTF-8"}, d.Env...)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}

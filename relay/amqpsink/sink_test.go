@@ -52,9 +52,10 @@ func startRabbitMQ(t *testing.T) rabbit {
 	r.url = "amqp://app:secret@" + r.address
 	r.Command = []string{program}
 	r.Env = []string{
-		"RABBITMQ_NODENAME=postern@localhost", fmt.Sprint("RABBITMQ_DIST_PORT=", sinkenv.Port(t)),
+		"RABBITMQ_NODENAME=postern@localhost",
 		fmt.Sprint("ERL_EPMD_PORT=", namesPort), "ERL_EPMD_ADDRESS=" + loopback.Host,
-		"ERL_AFLAGS=-start_epmd false -kernel inet_dist_use_interface {127,0,0,1} inet_default_listen_options [{ip,{127,0,0,1}}]" +
+		// A node that is named from the start does not probe ports on every interface.
+		"RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS=-sname postern@localhost -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}" +
 			" +S 1:1 +sbwt none +sbwtdcpu none +sbwtdio none",
 		"RABBITMQ_MNESIA_BASE=" + r.Dir, "RABBITMQ_LOG_BASE=" + r.Dir, "RABBITMQ_LOGS=-",
 		"RABBITMQ_CONF_ENV_FILE=" + r.Dir + "/none",

@@ -38,7 +38,7 @@ func clientOptions(config Config) ([]kgo.Opt, error) {
 		kgo.ManualFlushing(),
 		kgo.MaxBufferedRecords(maxRound),
 		kgo.ProducerBatchCompression(codec),
-		kgo.ProducerBatchMaxBytes(int32(config.MaxMessageBytes + batchOverhead)), //nolint:gosec // New bounds it.
+		kgo.ProducerBatchMaxBytes(int32(config.MaxMessageBytes + batchOverhead)),
 		// The route retries for ever, and can say why only if the client gives up.
 		kgo.RecordRetries(5),
 		kgo.AllowIdempotentProduceCancellation(),

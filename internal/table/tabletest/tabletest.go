@@ -30,7 +30,7 @@ type Database struct {
 
 // Read returns the messages in a table, in their order of arrival.
 func (d Database) Read(t *testing.T, table string) []relay.Message {
-	rows, err := d.DB.QueryContext(t.Context(), `SELECT id, subject, coalesce("key", ''), headers, "time", encoding, payload FROM `+table+` ORDER BY seq`) //nolint:gosec // A test's own name.
+	rows, err := d.DB.QueryContext(t.Context(), `SELECT id, subject, coalesce("key", ''), headers, "time", encoding, payload FROM `+table+` ORDER BY seq`)
 	require.NoError(t, err)
 	defer func() { _ = rows.Close() }()
 	var messages []relay.Message
