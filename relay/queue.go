@@ -63,6 +63,7 @@ func (s QueueSource) open(r *route) (func(context.Context) error, error) {
 				return err
 			}
 			r.health.report(schemaPart, fmt.Errorf("source: %w", err))
+			r.health.report(sourcePart, nil)
 			select {
 			case <-time.After(checkInterval):
 			case <-ctx.Done():

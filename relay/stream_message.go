@@ -31,8 +31,8 @@ func parseAckSubject(reply string) (sequence uint64, unixNano int64, ok bool) {
 	_, rest, _ = strings.Cut(rest, ".")
 	stamp, _, _ := strings.Cut(rest, ".")
 	sequence, errSequence := strconv.ParseUint(place, 10, 64)
-	unixNano, errTime := strconv.ParseInt(stamp, 10, 64)
-	return sequence, unixNano, errSequence == nil && errTime == nil
+	nanos, errTime := strconv.ParseUint(stamp, 10, 63)
+	return sequence, int64(nanos), errSequence == nil && errTime == nil
 }
 
 // position names a stream's message. Its time sets it apart from the message

@@ -1,0 +1,49 @@
+# A sample for `postern relay --config FILE`. Try changes with `--check`.
+#
+# ${NAME} and ${NAME:-default} come from the environment. Every flag of a route
+# is a key here, with underscores. At the top level, a key applies to all routes.
+
+database_url: ${DATABASE_URL:-postgres://postern@localhost/shop}
+# database_password_file: /run/secrets/postgres   # read for each new connection
+# listen_url: postgres://postern@primary/shop     # when database_url names a pooler
+schema: postern
+shutdown_timeout: 20s
+
+routes:
+  # An outbox queue into JetStream. A source or sink can be just its URL.
+  - from: orders
+    to: nats://localhost:4222/ORDERS?create=true
+
+  # The same queue in another shard.
+  - name: orders-eu
+    database_url: ${EU_DATABASE_URL:-postgres://postern@localhost/shop_eu}
+    from: orders
+    to: nats://localhost:4222/ORDERS?create=true
+
+  # That stream into a table. A URL's parameters can also stand beside it, where
+  # they need no percent-encoding.
+  - name: archive
+    from:
+      url: nats://localhost:4222/ORDERS
+      consumer: archive
+      # creds_file: /run/secrets/nats.creds
+    to:
+      url: ${WAREHOUSE_URL:-postgres://archiver@localhost/warehouse}
+      # password_file: /run/secrets/warehouse
+      table: order_events
+      create: true
+
+  # A queue into a webhook. The settings below show their defaults.
+  - from: webhooks
+    to:
+      url: ${WEBHOOK_URL:-http://localhost:8080/hooks/orders}
+      # secret_file: /run/secrets/webhook
+    batch_size: 500      # most messages in one write
+    concurrency: 4       # most writes in flight
+    max_bytes: 16MiB     # most payload bytes in memory
+    lease: 15s           # how soon the messages of a dead relay come back
+    max_attempts: 10     # failures that make a dead letter
+    retry_first: 1s      # the wait doubles from here...
+    retry_limit: 5m      # ...up to here
+    hold_keys: false     # whether a dead letter's key waits for it
+    # decrypt_keys_file: /run/secrets/keys
