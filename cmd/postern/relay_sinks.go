@@ -6,8 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/redis/go-redis/v9/logging"
-
 	redislog "github.com/redis/go-redis/v9/logging"
 
 	"github.com/postern-outbox/postern/internal/sinkurl"
@@ -25,9 +23,6 @@ import (
 
 // The Redis client would print past our logger what its errors say anyway.
 func init() { redislog.Disable() }
-
-// The route reports what goes wrong with Redis. Its client would also print it, past the log.
-func init() { logging.Disable() }
 
 // sinks holds the sink of each URL scheme.
 var sinks = map[string]func(url string) (relay.Sink, error){
