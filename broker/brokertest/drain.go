@@ -14,6 +14,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/postern-outbox/postern/broker"
+	"github.com/postern-outbox/postern/migrations"
 	"github.com/postern-outbox/postern/subscriber"
 )
 
@@ -59,7 +60,7 @@ func Drain(t testing.TB, pool *pgxpool.Pool, cfg Config, sub subscriber.Config) 
 	t.Helper()
 	logger := slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
 	b, err := broker.New(pool, broker.Config{Schema: cfg.Schema, Logger: logger})
-	if err = cmp.Or(err, sub.Validate()); err != nil {
+	if err = cmp.Or(err, sub.Validate(), migrations.Ready(t.Context(), pool, cfg.Schema)); err != nil {
 		t.Fatalf("brokertest: %v", err)
 	}
 	var (
