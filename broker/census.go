@@ -80,15 +80,14 @@ const (
 		` + rowSQL + ` WHERE m.queue = q.queue ORDER BY m.seq LIMIT $2::integer) r GROUP BY r.state) g`
 	tailSQL = `SELECT q.queue, g.*, 1::float8 FROM unnest($1::text[], $3::bigint[]) AS q(queue, after), LATERAL (` + groupSQL + ` FROM (
 		` + rowSQL + ` WHERE m.queue = q.queue AND m.seq > q.after ORDER BY m.seq DESC LIMIT $2::integer) r GROUP BY r.state) g`
-	// A stretch shrinks to the rows that it holds, so that a long gap is not scaled up.
-	sampleSQL = `SELECT q.queue, g.*, (s.last - s.first + 1)::float8 / (max(g.last) OVER (PARTITION BY q.n) - (s.first + s.last) / 2 + 1)
-		FROM unnest($1::text[], $3::bigint[], $4::bigint[]) WITH ORDINALITY AS q(queue, after, upto, n),
-		LATERAL (SELECT
-			(SELECT m.seq FROM @table@ m WHERE m.queue = q.queue AND m.seq > q.after AND m.seq <= q.upto ORDER BY m.seq LIMIT 1) AS first,
-			(SELECT m.seq FROM @table@ m WHERE m.queue = q.queue AND m.seq > q.after AND m.seq <= q.upto ORDER BY m.seq DESC LIMIT 1) AS last
-			OFFSET 0) s,
-		LATERAL (` + groupSQL + ` FROM (` + rowSQL + `
-			WHERE m.queue = q.queue AND m.seq >= (s.first + s.last) / 2 AND m.seq <= s.last ORDER BY m.seq LIMIT $2::integer
+	// shrinkSQL narrows each stretch to the rows that it holds.
+	shrinkSQL = `SELECT q.queue, s.first, s.last FROM unnest($1::text[], $2::bigint[], $3::bigint[]) AS q(queue, first, last), LATERAL (SELECT
+			(SELECT m.seq FROM @table@ m WHERE m.queue = q.queue AND m.seq BETWEEN q.first AND q.last ORDER BY m.seq LIMIT 1) AS first,
+			(SELECT m.seq FROM @table@ m WHERE m.queue = q.queue AND m.seq BETWEEN q.first AND q.last ORDER BY m.seq DESC LIMIT 1) AS last
+			OFFSET 0) s`
+	sampleSQL = `SELECT s.queue, g.*, (s.last - s.first + 1)::float8 / (max(g.last) OVER (PARTITION BY s.first, s.queue) - (s.first + s.last) / 2 + 1)
+		FROM (` + shrinkSQL + `) s, LATERAL (` + groupSQL + ` FROM (` + rowSQL + `
+			WHERE m.queue = s.queue AND m.seq BETWEEN (s.first + s.last) / 2 AND s.last ORDER BY m.seq LIMIT $4::integer
 		) r GROUP BY r.state) g`
 
 	// The states other than ready have indexes of their own, and are often few enough to count.
@@ -187,30 +186,56 @@ func (c census) count(ctx context.Context, from table, queues []string) (map[str
 		return nil, err
 	}
 
-	var (
-		owners        []string
-		afters, uptos []int64
-	)
-	stretches := int64(c.rows / rowsPerStretch)
+	var middles []stretch
 	for i, queue := range long {
 		t, tail := tallies[queue], tails[queue]
 		t.merge(tail)
-		if t.sampled = tail.read == int64(tailRows); !t.sampled {
-			continue
-		}
-		width := (tail.first-1-heads[i])/stretches + 1
-		for after := heads[i]; after < tail.first-1; after += width {
-			owners, afters, uptos = append(owners, queue), append(afters, after), append(uptos, min(after+width, tail.first-1))
+		if t.sampled = tail.read == int64(tailRows); t.sampled {
+			middles = append(middles, stretch{queue, heads[i] + 1, tail.first - 1})
 		}
 	}
-	if len(owners) == 0 {
-		return tallies, nil
-	}
-	samples, err := c.scan(ctx, from.render(sampleSQL), owners, sampleRows, afters, uptos)
+	samples, err := c.sample(ctx, from, middles)
 	for queue, sample := range samples {
 		tallies[queue].merge(sample)
 	}
 	return tallies, err
+}
+
+// stretch is a range of seq in a queue, both ends included.
+type stretch struct {
+	Queue       string
+	First, Last int64
+}
+
+// sample estimates what the stretches hold. A first cut finds where the rows
+// are, so that long gaps get no samples.
+func (c census) sample(ctx context.Context, from table, stretches []stretch) (map[string]*tally, error) {
+	queues, firsts, lasts := c.cut(stretches)
+	if len(queues) == 0 {
+		return nil, nil
+	}
+	rows := c.tx.Query(ctx, from.render(shrinkSQL+" WHERE s.first IS NOT NULL"), queues, firsts, lasts)
+	occupied, err := pgx.CollectRows(rows, pgx.RowToStructByPos[stretch])
+	if err != nil {
+		return nil, err
+	}
+	queues, firsts, lasts = c.cut(occupied)
+	return c.scan(ctx, from.render(sampleSQL), queues, firsts, lasts, sampleRows)
+}
+
+// cut divides each queue's stretches into its share of pieces, as parallel arrays.
+func (c census) cut(stretches []stretch) (queues []string, firsts, lasts []int64) {
+	spans := map[string]int64{}
+	for _, s := range stretches {
+		spans[s.Queue] += s.Last - s.First + 1
+	}
+	for _, s := range stretches {
+		width := spans[s.Queue]/int64(c.rows/rowsPerStretch) + 1
+		for first := s.First; first <= s.Last; first += width {
+			queues, firsts, lasts = append(queues, s.Queue), append(firsts, first), append(lasts, min(first+width-1, s.Last))
+		}
+	}
+	return queues, firsts, lasts
 }
 
 func (c census) countMessages(ctx context.Context, queues []string) (map[string]*tally, error) {

@@ -1,0 +1,9 @@
+package broker_test
+
+import (
+	"testing"
+
+	"github.com/postern-outbox/postern/internal/testenv"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
