@@ -9,9 +9,10 @@ import (
 type backlog struct {
 	// ready holds the messages that may start: those without a key, and the
 	// first of each lane that has no handler call. suspects is the same for
-	// messages that must run on trial, one at a time.
+	// messages that must run on trial.
 	ready, suspects []*delivery
-	onTrial         *delivery
+	// onTrial counts the held messages of the one trial under way.
+	onTrial int
 	// runnable counts ready and what follows it in its lanes.
 	runnable   int
 	readySince time.Time
@@ -134,17 +135,29 @@ func (e *engine) makeReady(d *delivery, now time.Time) {
 	}
 }
 
+// trialSize bounds the suspects that share a trial.
+const trialSize = 100
+
+func (e *engine) trialIsDue() bool { return e.onTrial == 0 && len(e.suspects) > 0 }
+
 // take starts up to BatchSize messages, whole runs of a key at a time, and appends them to batch.
 func (e *engine) take(batch []*delivery) []*delivery {
-	if e.onTrial == nil && len(e.suspects) > 0 {
-		e.onTrial = popFront(&e.suspects)
-		return append(batch, e.start(e.onTrial))
+	trial := e.trialIsDue()
+	from, size := &e.ready, e.cfg.BatchSize
+	if trial {
+		from, size = &e.suspects, min(size, trialSize)
+		if e.suspects[0].alone {
+			size = 1
+		}
 	}
-	for len(batch) < e.cfg.BatchSize && len(e.ready) > 0 {
-		d := popFront(&e.ready)
+	fits := func(queue []*delivery) bool {
+		return len(batch) < size && len(queue) > 0 && queue[0].suspect == trial && (!queue[0].alone || len(batch) == 0)
+	}
+	for fits(*from) {
+		d := popFront(from)
 		e.uncount(d)
 		batch = append(batch, e.start(d))
-		for l := d.lane; l != nil && len(batch) < e.cfg.BatchSize && len(l.waiting) > 0 && !l.waiting[0].suspect; {
+		for l := d.lane; l != nil && fits(l.waiting); {
 			l.active++
 			batch = append(batch, e.start(popFront(&l.waiting)))
 		}
@@ -162,6 +175,9 @@ func popFront(queue *[]*delivery) *delivery {
 
 // uncount takes a message that leaves ready out of runnable, with its lane.
 func (e *engine) uncount(d *delivery) {
+	if d.suspect {
+		return
+	}
 	e.runnable--
 	if l := d.lane; l != nil {
 		e.runnable -= len(l.waiting)
@@ -173,6 +189,10 @@ func (e *engine) start(d *delivery) *delivery {
 	d.state, d.inHandler = stateRunning, true
 	e.queued--
 	e.running++
+	if d.suspect {
+		d.onTrial = true
+		e.onTrial++
+	}
 	return d
 }
 
@@ -206,9 +226,7 @@ func (e *engine) releaseQueued(match func(*delivery) bool) {
 		if !match(d) {
 			return false
 		}
-		if !d.suspect {
-			e.uncount(d)
-		}
+		e.uncount(d)
 		e.leaveQueue(d, released)
 		if d.lane != nil {
 			d.lane.active--

@@ -38,6 +38,8 @@ type delivery struct {
 	verdict verdict
 
 	suspect bool // it may be what kills the process, so it runs on trial
+	alone   bool // its trial is not shared
+	onTrial bool
 	probe   bool // its outcome decides whether a pause ends
 	// mayBeGone means that a missing row does not prove the lease lost: the
 	// handler's transaction or an unanswered flush may have removed it.
@@ -58,6 +60,7 @@ const (
 
 // suspectAfter is how many leases must expire under a message before it runs on
 // trial. One crash makes no suspects, so that recovering from it costs nothing extra.
+// _return knows this number too.
 const suspectAfter = 2
 
 // contestedDelay is how long a message waits for a cancel that has locked it.
@@ -85,7 +88,7 @@ func (e *engine) admit(token int64, rows []store.Row, asked time.Time) {
 		row, d := &rows[i], &l.deliveries[i]
 		*d = delivery{
 			lease: l, seq: row.Seq, attempt: row.Attempts + 1, bytes: int64(len(row.Payload)),
-			suspect: row.Crashes >= suspectAfter, probe: e.probing,
+			suspect: row.Crashes >= suspectAfter, alone: row.Crashes > suspectAfter, probe: e.probing,
 			msg: Message{
 				ID: row.ID, Queue: e.cfg.Queue, Subject: cmp.Or(row.Subject, e.cfg.Queue), Key: row.Key, Headers: row.Headers,
 				Payload: row.Payload, PublishedAt: row.CreatedAt, Attempt: row.Attempts + 1, held: d,
@@ -139,8 +142,8 @@ func (e *engine) forget(d *delivery) {
 	e.held--
 	e.unstored--
 	e.heldBytes -= d.bytes
-	if e.onTrial == d {
-		e.onTrial = nil
+	if d.onTrial {
+		e.onTrial--
 	}
 	if d.lane != nil {
 		e.leaveLane(d.lane)
@@ -170,17 +173,17 @@ func (e *engine) renewLoop(ctx context.Context) {
 		if !due {
 			continue
 		}
-		if err := e.renew(ctx, tokens, 0); err != nil && ctx.Err() == nil {
+		if err := e.renew(ctx, tokens, nil); err != nil && ctx.Err() == nil {
 			e.cfg.Logger.Warn("could not renew leases", "error", err)
 		}
 	}
 }
 
-func (e *engine) renew(ctx context.Context, tokens []int64, suspect int64) error {
+func (e *engine) renew(ctx context.Context, tokens, suspects []int64) error {
 	ctx, cancel := context.WithTimeout(ctx, max(e.cfg.Lease/4, time.Second))
 	defer cancel()
 	asked := time.Now()
-	live, err := e.queue.Renew(ctx, tokens, e.cfg.Lease, suspect)
+	live, err := e.queue.Renew(ctx, tokens, e.cfg.Lease, suspects)
 	if err != nil {
 		return err
 	}

@@ -80,7 +80,7 @@ func (e *engine) mayStart(now time.Time) bool {
 	switch {
 	case e.unstored >= 2*e.cfg.FlushSize-1:
 		return false
-	case e.onTrial == nil && len(e.suspects) > 0, e.runnable >= e.cfg.BatchSize:
+	case e.trialIsDue(), e.runnable >= e.cfg.BatchSize:
 		return true
 	case e.runnable == 0:
 		return false
@@ -112,8 +112,8 @@ func (w *worker) handle() {
 	}()
 	w.verdicts = w.verdicts[:0]
 	first := w.batch[0]
-	if first.suspect && !w.accuse(first) {
-		w.verdicts = append(w.verdicts, verdict{outcome: Released, delay: contestedDelay})
+	if first.suspect && !w.accuse() {
+		w.verdicts = slices.Repeat([]verdict{{outcome: Released, delay: contestedDelay}}, len(w.batch))
 		return
 	}
 	ctx, cancel := w.context()
@@ -160,13 +160,17 @@ func (w *worker) fail(err error) {
 	}
 }
 
-// accuse records that a suspect is about to run, and reports whether it may.
-func (w *worker) accuse(d *delivery) bool {
-	if err := w.renew(d.lease.ctx, []int64{d.lease.token}, d.seq); err != nil {
-		w.cfg.Logger.Warn("could not record which message runs", "error", err)
+// accuse records that a batch of suspects is about to run, and reports whether it may.
+func (w *worker) accuse() bool {
+	var tokens, seqs []int64
+	for _, d := range w.batch {
+		tokens, seqs = append(tokens, d.lease.token), append(seqs, d.seq)
+	}
+	if err := w.renew(w.handlerCtx, tokens, seqs); err != nil {
+		w.cfg.Logger.Warn("could not record which messages run", "error", err)
 		return false
 	}
-	return d.lease.ctx.Err() == nil
+	return !slices.ContainsFunc(w.batch, func(d *delivery) bool { return d.lease.ctx.Err() != nil })
 }
 
 // context returns a context that ends with any lease of the batch.

@@ -76,12 +76,12 @@ func (q *Queue) Return(ctx context.Context, returns []Return) ([]Returned, error
 	return results, nil
 }
 
-// Renew extends leases and returns the tokens of those that still exist. A
-// suspect other than zero is the seq that takes the blame if they expire.
-func (q *Queue) Renew(ctx context.Context, tokens []int64, lease time.Duration, suspect int64) (live []int64, err error) {
+// Renew extends leases and returns the tokens of those that still exist. Any
+// suspects are the seqs that take the blame if they expire.
+func (q *Queue) Renew(ctx context.Context, tokens []int64, lease time.Duration, suspects []int64) (live []int64, err error) {
 	params := [][]byte{intsParam(tokens), intParam(lease.Microseconds()), nil}
-	if suspect != 0 {
-		params[2] = intParam(suspect)
+	if suspects != nil {
+		params[2] = intsParam(suspects)
 	}
 	if err := q.query(ctx, q.sql.renew, params, func(f *fields) { live = f.ints() }); err != nil {
 		return nil, fmt.Errorf("renew leases: %w", err)

@@ -16,7 +16,7 @@ CREATE @unlogged@ TABLE @schema@.messages (
     due_at      timestamptz,                    -- a timer or a retry; never set together with a key
     returned_by bigint,                         -- the lease it last came back from, whose holder is fenced off
     attempts    integer NOT NULL DEFAULT 0,     -- failures so far
-    crashes     integer NOT NULL DEFAULT 0,     -- leases that expired under it since its last failure
+    crashes     integer NOT NULL DEFAULT 0,     -- how far it is suspected of killing its process; see _return
     parked      boolean NOT NULL DEFAULT false, -- reached through waiting_keys, not by the scan
     taken       boolean NOT NULL DEFAULT false, -- leased; kept only for rows that can be cancelled
     queue       text COLLATE "C" NOT NULL,
@@ -41,11 +41,11 @@ CREATE @unlogged@ TABLE @schema@.leases (
     token      bigint PRIMARY KEY,
     expires_at timestamptz NOT NULL,
     last_seq   bigint NOT NULL,
-    running    bigint,           -- the suspect that takes the blame if the lease expires
     has_parked boolean NOT NULL,
     queue      text COLLATE "C" NOT NULL,
-    seqs       bigint[] NOT NULL,
-    key_hashes integer[]         -- parallel to seqs; null when no row has a key
+    seqs       bigint[] NOT NULL, -- sorted
+    key_hashes integer[],         -- parallel to seqs; null when no row has a key
+    accused    bigint[]           -- the suspects that last ran, and take the blame if the lease expires
 );
 ALTER TABLE @schema@.leases ALTER seqs SET STORAGE EXTERNAL, ALTER key_hashes SET STORAGE EXTERNAL;
 CREATE INDEX leases_expiry ON @schema@.leases (queue, expires_at);

@@ -15,6 +15,27 @@ BEGIN
 END
 $$;
 
+-- The queue's messages with the given seqs, which are sorted; n is a row's place among them.
+--
+-- Before version 17, "seq = ANY (...)" may be planned as a filter on the whole
+-- queue, so rows are found here and then changed by tid. Seqs that lie close
+-- together take one range scan, and others a probe each. width_bucket is a binary search.
+CREATE FUNCTION @schema@._rows(q text, seqs bigint[]) RETURNS TABLE (
+    n integer, tid tid, seq bigint, created_at timestamptz, returned_by bigint, attempts integer, crashes integer, taken boolean,
+    id text, key text, subject text, dedup_key text, headers jsonb, payload bytea
+) LANGUAGE sql STABLE AS $$
+    SELECT width_bucket(m.seq, w.seqs), m.*
+    FROM (SELECT seqs[:] AS seqs, -- a flat copy; PL/pgSQL's own would be flattened at every use
+                 CASE WHEN seqs[cardinality(seqs)] - seqs[1] < 4 * cardinality(seqs) THEN seqs[cardinality(seqs)] END AS close_to
+          OFFSET 0) w,
+         unnest(CASE WHEN w.close_to IS NULL THEN w.seqs ELSE w.seqs[1:1] END) AS low,
+         LATERAL (
+            SELECT x.ctid, x.seq, x.created_at, x.returned_by, x.attempts, x.crashes, x.taken,
+                   x.id, x.key, x.subject, x.dedup_key, x.headers, x.payload
+            FROM @schema@.messages x WHERE x.queue = q AND x.seq BETWEEN low AND coalesce(w.close_to, low) OFFSET 0) m
+    WHERE w.seqs[width_bucket(m.seq, w.seqs)] = m.seq
+$$;
+
 -- How far a subscriber has read. Every message behind it is deleted, leased,
 -- parked, or due after timer_at, unless its transaction had not ended: such a
 -- transaction's rows lie at or after the seq that is noted for it.
@@ -75,9 +96,9 @@ DECLARE
         SELECT u.seq FROM (
             SELECT unnest(l.seqs) AS seq, unnest(l.key_hashes) AS hash FROM @schema@.leases l
             WHERE l.queue = q AND l.expires_at >= since AND l.key_hashes IS NOT NULL AND l.token <> ALL (ignored)) u
-        WHERE (u.hash IN (SELECT hashtext(unnest(keys) COLLATE "C"))) IS TRUE);
+        WHERE (u.hash IN (SELECT hashtext(unnest(keys) COLLATE "C"))) IS TRUE ORDER BY u.seq);
 BEGIN
-    RETURN ARRAY(SELECT DISTINCT m.key FROM @schema@.messages m WHERE m.queue = q AND m.seq = ANY (candidates));
+    RETURN ARRAY(SELECT DISTINCT m.key FROM @schema@._rows(q, candidates) m);
 END
 $$;
 
@@ -86,7 +107,8 @@ $$;
 --   retry    the same, with one spent
 --   dead     move to dead letters
 --   hold     the same, and its key waits for a redrive or a purge
---   crash    the lease expired
+--   crash    the lease expired. Two of these make a suspect. After that only the
+--            accused count: a group is then tried one by one, and one alone spends an attempt.
 -- Never waits for a message's lock, because the queue would wait with it: a
 -- locked row stays in the lease and is reported. moved is null if the lease is gone.
 CREATE FUNCTION @schema@._return(
@@ -96,25 +118,27 @@ CREATE FUNCTION @schema@._return(
 #variable_conflict use_variable
 DECLARE
     moment timestamptz := @schema@._take_turn(q);
-    blamed bigint;
+    blamed bigint[];
+    dying  tid[];
+    living tid[];
 BEGIN
-    SELECT l.running INTO blamed FROM @schema@.leases l WHERE l.token = lease_token FOR UPDATE;
+    SELECT l.accused INTO blamed FROM @schema@.leases l WHERE l.token = lease_token FOR UPDATE;
     IF NOT FOUND THEN
         RETURN;
     END IF;
-    moved := ARRAY(
-        SELECT m.seq FROM @schema@.messages m
-        WHERE m.queue = q AND m.seq = ANY (seqs) AND m.returned_by IS DISTINCT FROM lease_token FOR UPDATE SKIP LOCKED);
-    locked := ARRAY(
-        SELECT m.seq FROM @schema@.messages m
-        WHERE m.queue = q AND m.seq = ANY (ARRAY(SELECT unnest(seqs) EXCEPT SELECT unnest(moved)))
-          AND m.returned_by IS DISTINCT FROM lease_token);
+    WITH present AS MATERIALIZED (
+        SELECT r.tid, r.seq, fates[r.n] IN ('dead', 'hold') AS dies FROM @schema@._rows(q, seqs) r
+        WHERE r.returned_by IS DISTINCT FROM lease_token
+    ), free AS MATERIALIZED (
+        SELECT m.seq FROM @schema@.messages m WHERE m.ctid = ANY (ARRAY(SELECT p.tid FROM present p)) FOR UPDATE SKIP LOCKED
+    )
+    SELECT coalesce(array_agg(p.seq) FILTER (WHERE p.free), '{}'), coalesce(array_agg(p.seq) FILTER (WHERE NOT p.free), '{}'),
+           array_agg(p.tid) FILTER (WHERE p.free AND p.dies), array_agg(p.tid) FILTER (WHERE p.free AND NOT p.dies)
+    INTO moved, locked, dying, living
+    FROM (SELECT x.*, x.seq IN (SELECT f.seq FROM free f) AS free FROM present x OFFSET 0) p;
 
-    -- width_bucket is a binary search: it finds a row's place in the arrays without a join.
     WITH died AS (
-        DELETE FROM @schema@.messages m
-        WHERE m.queue = q AND m.seq = ANY (ARRAY(
-            SELECT s FROM unnest(moved) s WHERE fates[width_bucket(s, seqs)] IN ('dead', 'hold')))
+        DELETE FROM @schema@.messages m WHERE m.ctid = ANY (dying)
         RETURNING m.*, width_bucket(m.seq, seqs) AS n
     ), buried AS (
         -- Without an error of its own, the message dies of its earlier crashes.
@@ -128,13 +152,13 @@ BEGIN
             SELECT lease_token, false, m.key IS NOT NULL,
                    CASE WHEN m.key IS NULL THEN moment + coalesce(delays_us[r.n], 0) * interval '1 microsecond' END,
                    m.attempts + (fates[r.n] = 'retry' OR r.guilty)::int,
-                   CASE fates[r.n] WHEN 'crash' THEN m.crashes + 1 WHEN 'retry' THEN 0 ELSE m.crashes END,
+                   CASE WHEN fates[r.n] = 'retry' THEN 0
+                        WHEN fates[r.n] = 'crash' AND (m.crashes < 2 OR m.seq = ANY (blamed)) THEN m.crashes + 1 ELSE m.crashes END,
                    CASE WHEN r.guilty THEN 'the process died or stalled while it handled this message'
                         ELSE coalesce(errors[r.n], m.last_error) END
             FROM (SELECT width_bucket(m.seq, seqs) AS n,
-                         fates[1] = 'crash' AND m.seq IS NOT DISTINCT FROM blamed AS guilty) r)
-        WHERE m.queue = q AND m.seq = ANY (ARRAY(
-            SELECT s FROM unnest(moved) s WHERE fates[width_bucket(s, seqs)] NOT IN ('dead', 'hold')))
+                         fates[1] = 'crash' AND ARRAY[m.seq] IS NOT DISTINCT FROM blamed AS guilty) r)
+        WHERE m.ctid = ANY (living)
         RETURNING m.key, m.seq, moment + coalesce(delays_us[width_bucket(m.seq, seqs)], 0) * interval '1 microsecond' AS due_at
     ), waiting AS (
         INSERT INTO @schema@.waiting_keys AS w (queue, key, due_at, from_seq)
@@ -164,10 +188,10 @@ DECLARE
     lease record;
 BEGIN
     FOR lease IN
-        SELECT l.token, ARRAY(SELECT s FROM unnest(l.seqs) s ORDER BY s) AS seqs FROM @schema@.leases l
+        SELECT l.token, l.seqs FROM @schema@.leases l
         WHERE l.token = ANY (tokens) AND (l.expires_at <= moment OR l.token = ANY (ended)) IS TRUE FOR UPDATE SKIP LOCKED
     LOOP
-        IF NOT EXISTS (SELECT FROM @schema@.messages m WHERE m.queue = q AND m.seq = ANY (lease.seqs))
+        IF NOT EXISTS (SELECT FROM @schema@._rows(q, lease.seqs))
            OR (@schema@._return(q, lease.token, lease.seqs, array_fill('crash'::text, ARRAY[cardinality(lease.seqs)]), NULL, NULL)).locked = '{}'
         THEN
             DELETE FROM @schema@.leases l WHERE l.token = lease.token;
@@ -197,15 +221,15 @@ BEGIN
     END IF;
     seqs := ARRAY(SELECT u.seq FROM unnest(seqs, keys) AS u(seq, key) WHERE (u.key IN (SELECT unnest(stopped))) IS TRUE);
     -- A row that a cancel has locked is left for a later claim, and the rest of its key with it.
-    WITH cancellable AS MATERIALIZED (
-        SELECT m.seq, m.key FROM @schema@.messages m WHERE m.queue = q AND m.seq = ANY (seqs) AND m.dedup_key || '' IS NOT NULL
+    WITH present AS MATERIALIZED (
+        SELECT r.tid, r.seq, r.key, r.dedup_key IS NOT NULL AS cancellable FROM @schema@._rows(q, seqs) r
     ), free AS MATERIALIZED (
-        SELECT m.seq FROM @schema@.messages m WHERE m.queue = q AND m.seq = ANY (ARRAY(SELECT c.seq FROM cancellable c))
+        SELECT m.seq FROM @schema@.messages m WHERE m.ctid = ANY (ARRAY(SELECT p.tid FROM present p WHERE p.cancellable))
         FOR UPDATE SKIP LOCKED
     ), moved AS (
-        UPDATE @schema@.messages m SET parked = true
-        WHERE m.queue = q AND m.seq = ANY (seqs)
-          AND m.key NOT IN (SELECT c.key FROM cancellable c WHERE c.seq NOT IN (SELECT f.seq FROM free f))
+        UPDATE @schema@.messages m SET parked = true WHERE m.ctid = ANY (ARRAY(
+            SELECT p.tid FROM present p WHERE p.key NOT IN (
+                SELECT c.key FROM present c WHERE c.cancellable AND c.seq NOT IN (SELECT f.seq FROM free f))))
         RETURNING m.key, m.seq
     ), heads AS MATERIALIZED (
         SELECT p.key, min(p.seq) AS seq FROM moved p GROUP BY p.key
@@ -400,23 +424,6 @@ BEGIN
         END IF;
     END IF;
 
-    IF seqs <> '{}' OR ended <> '{}' THEN
-        WITH finished AS (
-            DELETE FROM @schema@.leases l WHERE l.token = ANY (ended) AND NOT l.has_parked
-        )
-        INSERT INTO @schema@.leases (token, expires_at, last_seq, has_parked, queue, seqs, key_hashes)
-        SELECT lease_token, moment + lease_us * interval '1 microsecond',
-               CASE WHEN before_scan = 0 THEN seqs[cardinality(seqs)] ELSE (SELECT max(x) FROM unnest(seqs) x) END,
-               run_seqs <> '{}', q, seqs,
-               CASE WHEN s.keyed OR run_seqs <> '{}' THEN ARRAY(SELECT hashtext(unnest(keys) COLLATE "C")) END
-        WHERE seqs <> '{}';
-    END IF;
-    IF s.cancellable OR before_scan > 0 THEN
-        -- The mark settles the race with a cancel. _fetch reports a row that could not be marked.
-        UPDATE @schema@.messages m SET taken = true WHERE m.queue = q AND m.seq = ANY (ARRAY(
-            SELECT f.seq FROM @schema@.messages f WHERE f.queue = q AND f.seq = ANY (seqs) AND f.dedup_key || '' IS NOT NULL
-            FOR UPDATE SKIP LOCKED));
-    END IF;
     IF served <> '{}' THEN
         -- A served key goes to the back, and stops waiting when nothing of it is left parked.
         WITH leased AS MATERIALIZED (
@@ -434,6 +441,26 @@ BEGIN
         )
         UPDATE @schema@.waiting_keys w SET due_at = moment, from_seq = ((SELECT x.first FROM rest x) ->> w.key)::bigint
         WHERE w.key = ANY (served) AND w.queue || '' = q AND jsonb_exists((SELECT x.first FROM rest x), w.key);
+    END IF;
+    IF before_scan > 0 THEN
+        SELECT array_agg(u.seq ORDER BY u.seq), array_agg(u.key ORDER BY u.seq) INTO seqs, keys FROM unnest(seqs, keys) AS u(seq, key);
+    END IF;
+
+    IF seqs <> '{}' OR ended <> '{}' THEN
+        WITH finished AS (
+            DELETE FROM @schema@.leases l WHERE l.token = ANY (ended) AND NOT l.has_parked
+        )
+        INSERT INTO @schema@.leases (token, expires_at, last_seq, has_parked, queue, seqs, key_hashes)
+        SELECT lease_token, moment + lease_us * interval '1 microsecond', seqs[cardinality(seqs)], run_seqs <> '{}', q, seqs,
+               CASE WHEN s.keyed OR run_seqs <> '{}' THEN ARRAY(SELECT hashtext(unnest(keys) COLLATE "C")) END
+        WHERE seqs <> '{}';
+    END IF;
+    IF s.cancellable OR before_scan > 0 THEN
+        -- The mark settles the race with a cancel. _fetch reports a row that could not be marked.
+        UPDATE @schema@.messages m SET taken = true WHERE m.ctid = ANY (ARRAY(
+            SELECT f.ctid FROM @schema@.messages f
+            WHERE f.ctid = ANY (ARRAY(SELECT r.tid FROM @schema@._rows(q, seqs) r WHERE r.dedup_key IS NOT NULL))
+            FOR UPDATE SKIP LOCKED));
     END IF;
     IF s.expired IS NOT NULL THEN
         PERFORM @schema@._reap(q, s.expired, ended, moment);
@@ -454,7 +481,6 @@ END
 $$;
 
 -- The messages of a lease. contested marks one that a cancel may be removing.
--- There is no ORDER BY: before version 17 it would turn the list of seqs into a filter.
 CREATE FUNCTION @schema@._fetch(q text, lease_token bigint) RETURNS TABLE (
     seq bigint, created_at timestamptz, attempts integer, crashes integer, contested boolean,
     id text, key text, subject text, headers text, payload bytea
@@ -463,8 +489,7 @@ BEGIN
     RETURN QUERY
     SELECT m.seq, m.created_at, m.attempts, m.crashes, m.dedup_key IS NOT NULL AND NOT m.taken,
            m.id, m.key, m.subject, m.headers::text, m.payload
-    FROM @schema@.messages m
-    WHERE m.queue = q AND m.seq = ANY ((SELECT l.seqs FROM @schema@.leases l WHERE l.token = lease_token)::bigint[]);
+    FROM @schema@.leases l, @schema@._rows(q, l.seqs) m WHERE l.token = lease_token;
 END
 $$;
 
@@ -477,8 +502,9 @@ DECLARE
     setting text := CASE WHEN NOT durable THEN set_config('synchronous_commit', 'off', true) END;
 BEGIN
     RETURN QUERY DELETE FROM @schema@.messages m
-    WHERE m.queue = q AND m.seq = ANY (seqs)
-      AND array_position(ARRAY(SELECT l.token FROM @schema@.leases l WHERE l.token = ANY (tokens)), tokens[width_bucket(m.seq, seqs)]) > 0
+    WHERE m.ctid = ANY (ARRAY(
+            SELECT r.tid FROM @schema@._rows(q, seqs) r
+            WHERE tokens[r.n] = ANY (ARRAY(SELECT l.token FROM @schema@.leases l WHERE l.token = ANY (tokens)))))
       AND (m.returned_by IS NULL OR m.returned_by <> tokens[width_bucket(m.seq, seqs)])
     RETURNING m.seq;
 END
@@ -494,13 +520,13 @@ BEGIN
 END
 $$;
 
--- Extends leases and returns those that still exist. If suspect is set, that
--- message is about to run, and takes the blame should its lease expire.
-CREATE FUNCTION @schema@._renew(tokens bigint[], lease_us bigint, suspect bigint)
+-- Extends leases and returns those that still exist. If suspects is set, those
+-- messages are about to run, and take the blame should their lease expire.
+CREATE FUNCTION @schema@._renew(tokens bigint[], lease_us bigint, suspects bigint[])
 RETURNS SETOF bigint LANGUAGE plpgsql @pinned@ AS $$
 BEGIN
     RETURN QUERY UPDATE @schema@.leases l
-    SET expires_at = greatest(l.expires_at, clock_timestamp() + lease_us * interval '1 microsecond'), running = coalesce(suspect, l.running)
+    SET expires_at = greatest(l.expires_at, clock_timestamp() + lease_us * interval '1 microsecond'), accused = coalesce(suspects, l.accused)
     WHERE l.token = ANY (tokens) RETURNING l.token;
 END
 $$;
@@ -533,7 +559,9 @@ DECLARE
     removed bigint;
 BEGIN
     WITH gone AS (
-        DELETE FROM @schema@.dead_letters d WHERE d.queue = q AND d.seq = ANY (seqs) RETURNING d.*
+        DELETE FROM @schema@.dead_letters d WHERE d.ctid = ANY (ARRAY(
+            SELECT (SELECT x.ctid FROM @schema@.dead_letters x WHERE x.queue = q AND x.seq = s) FROM unnest(seqs) s))
+        RETURNING d.*
     ), revived AS (
         INSERT INTO @schema@.messages (seq, created_at, parked, queue, id, key, subject, headers, payload)
         SELECT CASE WHEN g.holds_key THEN g.seq ELSE nextval(counter) END, g.created_at, g.holds_key,
@@ -561,9 +589,10 @@ DECLARE
 BEGIN
     last := seqs[cardinality(seqs)];
     WITH gone AS (
-        DELETE FROM @schema@.messages m WHERE m.queue = q AND m.seq = ANY (ARRAY(
-            SELECT f.seq FROM @schema@.messages f
-            WHERE f.queue = q AND f.seq = ANY (seqs) AND f.seq NOT IN (SELECT unnest(l.seqs) FROM @schema@.leases l WHERE l.queue = q)
+        DELETE FROM @schema@.messages m WHERE m.ctid = ANY (ARRAY(
+            SELECT f.ctid FROM @schema@.messages f
+            WHERE f.ctid = ANY (ARRAY(SELECT r.tid FROM @schema@._rows(q, seqs) r))
+              AND f.seq NOT IN (SELECT unnest(l.seqs) FROM @schema@.leases l WHERE l.queue = q)
             FOR UPDATE SKIP LOCKED))
         RETURNING m.key, m.parked
     ), freed AS (

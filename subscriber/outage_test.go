@@ -1,0 +1,137 @@
+package subscriber_test
+
+import (
+	"context"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/stretchr/testify/require"
+
+	"github.com/postern-outbox/postern/internal/pgserver"
+	"github.com/postern-outbox/postern/internal/schema"
+	"github.com/postern-outbox/postern/internal/testenv"
+	"github.com/postern-outbox/postern/migrations"
+	"github.com/postern-outbox/postern/outbox"
+	"github.com/postern-outbox/postern/subscriber"
+)
+
+// ownServer returns a rig on a server that the test may stop.
+func ownServer(t *testing.T, cfg migrations.Config) (*rig, *pgserver.Server) {
+	t.Helper()
+	t.Parallel()
+	server := testenv.Server(t, pgserver.Config{NoFsync: true})
+	r := &rig{t: t, pool: testenv.Connect(t, server.URL())}
+	_, err := migrations.Up(t.Context(), r.pool, cfg)
+	require.NoError(t, err)
+	r.schema, err = schema.Parse(cfg.Schema)
+	require.NoError(t, err)
+	r.publisher, err = outbox.New(outbox.Config{})
+	require.NoError(t, err)
+	return r, server
+}
+
+func TestOutageIsWaitedOut(t *testing.T) {
+	r, server := ownServer(t, migrations.Config{})
+	r.publish("k", "in flight")
+	held := newBlocker()
+	s := r.startOn(r.broker(testenv.Connect(t, server.URL()), ""), subscriber.Config{Handler: held.handle, Lease: never})
+	receive(t, held.started)
+	require.NoError(t, server.Crash(t.Context()))
+	close(held.opened)
+	require.Error(t, receive(t, s.stalls))
+	bornInTheDark := r.startOn(r.broker(testenv.Connect(t, server.URL()), ""), subscriber.Config{Handler: succeed, Drain: true})
+	require.Error(t, receive(t, bornInTheDark.stalls))
+
+	require.NoError(t, server.Start(t.Context()))
+	require.Equal(t, []string{"in flight"}, s.await(subscriber.Succeeded, 1))
+	require.NoError(t, receive(t, bornInTheDark.done))
+	r.pool.Reset()
+	r.untilAsleep()
+	r.publish("k", "after")
+	require.Equal(t, []string{"after"}, s.await(subscriber.Succeeded, 1))
+}
+
+func TestStopDoesNotWaitForADatabaseThatIsDown(t *testing.T) {
+	r, server := ownServer(t, migrations.Config{})
+	r.publish("", "a")
+	held := newBlocker()
+	s := r.start(subscriber.Config{Handler: held.handle, ShutdownTimeout: 500 * time.Millisecond})
+	receive(t, held.started)
+	require.NoError(t, server.Stop(t.Context()))
+	close(held.opened)
+	require.ErrorIs(t, s.stop(), subscriber.ErrShutdownTimeout)
+}
+
+func TestUnloggedQueueGoesOnAfterACrash(t *testing.T) {
+	r, server := ownServer(t, migrations.Config{Unlogged: true})
+	s := r.start(subscriber.Config{Handler: succeed, PollInterval: never})
+	r.publish("", numbered("m", 100)...)
+	s.await(subscriber.Succeeded, 100)
+	require.NoError(t, server.Crash(t.Context()))
+	require.NoError(t, server.Start(t.Context()))
+	r.pool.Reset()
+	r.publish("", "after")
+	require.Equal(t, []string{"after"}, s.await(subscriber.Succeeded, 1))
+}
+
+func TestDeliveryMovesOffAReadOnlyServer(t *testing.T) {
+	r, old := ownServer(t, migrations.Config{})
+	standby, err := old.Standby(t.Context(), pgserver.StandbyConfig{Synchronous: true})
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, standby.Close()) })
+	// No target_session_attrs, so the pool itself keeps choosing the first host.
+	bothHosts := strings.Replace(old.URL(), old.Addr(), old.Addr()+","+standby.Addr(), 1)
+	s := r.startOn(r.broker(testenv.Connect(t, bothHosts), ""), subscriber.Config{Handler: succeed})
+	r.untilAsleep()
+
+	r.exec(`ALTER SYSTEM SET default_transaction_read_only = on`)
+	r.exec(`SELECT pg_reload_conf()`)
+	require.NoError(t, standby.Promote(t.Context()))
+	r.pool = testenv.Connect(t, standby.URL())
+	r.publish("", "a")
+	require.Equal(t, []string{"a"}, s.await(subscriber.Succeeded, 1))
+	r.untilAsleep()
+}
+
+func TestTransactionPooler(t *testing.T) {
+	r, server := ownServer(t, migrations.Config{})
+	pooler := testenv.PgBouncer(t, server)
+	// The pool prepares statements by name, which this pooler cannot carry. The engine must not.
+	pooled := testenv.Connect(t, pooler.URL(), func(cfg *pgxpool.Config) {
+		cfg.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeCacheStatement
+	})
+	handler := func(ctx context.Context, m *subscriber.Message) error {
+		if m.ID == "m000007" {
+			return failFirst(ctx, m)
+		}
+		return nil
+	}
+	for _, c := range []struct {
+		listenURL string
+		poll      time.Duration
+	}{{"", 0}, {pooler.URL(), 0}, {server.URL(), never}} {
+		s := r.startOn(r.broker(pooled, c.listenURL), subscriber.Config{Handler: handler, Retry: subscriber.Constant(0), PollInterval: c.poll})
+		for range 2 {
+			if c.poll == never {
+				r.untilAsleep()
+			}
+			r.publish("k", numbered("m", 50)...)
+			require.Equal(t, numbered("m", 50), s.await(subscriber.Succeeded, 50))
+		}
+		require.NoError(t, s.stop())
+		r.until(`SELECT NOT EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory')`)
+	}
+}
+
+func TestNewerSchemaKeepsWorkingUnlessItSaysOtherwise(t *testing.T) {
+	r := newRig(t)
+	r.publish("", "a")
+	r.exec(`UPDATE @schema@.postern_migrations SET version = version + 1; ALTER TABLE @schema@.messages ADD later integer`)
+	r.drain(subscriber.Config{Handler: succeed})
+	require.Zero(t, r.remaining())
+	r.exec(`UPDATE @schema@.schema_compatibility SET min_version = (SELECT version FROM @schema@.postern_migrations)`)
+	require.ErrorIs(t, receive(t, r.start(subscriber.Config{Handler: succeed}).done), migrations.ErrTooNew)
+}
