@@ -39,3 +39,26 @@ check-windows:
 # Compare the route JetStream -> PostgreSQL with a bare pull and a bare insert.
 bench-stream runs="3":
     go test ./relay -run '^$' -bench StreamToTable -benchtime {{ runs }}x
+
+# Print what each workload costs the database; -run REGEXP picks workloads.
+[positional-arguments]
+bench *flags:
+    go run ./benchmarks "$@"
+
+# Fail if a count departs from benchmarks/baseline.json or breaks a limit.
+bench-check:
+    go run ./benchmarks -check
+
+# Rewrite benchmarks/baseline.json. Run it on each PostgreSQL version listed there.
+bench-update:
+    go run ./benchmarks -update
+
+# Compare with River and Watermill, and rewrite docs/performance.md; -help lists the workloads.
+[positional-arguments]
+bench-peers *flags:
+    go run -C benchmarks/peers . "$@"
+
+# Measure each durability choice, and rewrite its table in docs/guarantees.md.
+[positional-arguments]
+bench-durability *flags:
+    go run ./benchmarks/durability "$@"
