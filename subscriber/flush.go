@@ -269,7 +269,7 @@ func (e *engine) publishResults(stored []*delivery, took time.Duration) {
 	if hook := e.cfg.Hooks.Flushed; hook != nil && len(stored) > 0 {
 		results := make([]Result, len(stored))
 		for i, d := range stored {
-			results[i] = Result{Message: &d.msg, Outcome: d.verdict.outcome, Err: d.verdict.err}
+			results[i] = Result{Message: d.msg, Outcome: d.verdict.outcome, Err: d.verdict.err}
 		}
 		hook(e.cfg.Queue, results, took)
 	}

@@ -28,7 +28,7 @@ type lease struct {
 // delivery is a held message. It keeps apart from msg what the engine relies on,
 // as handlers may change msg.
 type delivery struct {
-	msg     Message
+	msg     *Message // nil once stored, so that one slow handler does not keep its whole lease's payloads
 	lease   *lease
 	lane    *lane // nil without a key
 	seq     int64
@@ -89,7 +89,7 @@ func (e *engine) admit(token int64, rows []store.Row, asked time.Time) {
 		*d = delivery{
 			lease: l, seq: row.Seq, attempt: row.Attempts + 1, bytes: int64(len(row.Payload)),
 			suspect: row.Crashes >= suspectAfter, alone: row.Crashes > suspectAfter, probe: e.probing,
-			msg: Message{
+			msg: &Message{
 				ID: row.ID, Queue: e.cfg.Queue, Subject: cmp.Or(row.Subject, e.cfg.Queue), Key: row.Key, Headers: row.Headers,
 				Payload: row.Payload, PublishedAt: row.CreatedAt, Attempt: row.Attempts + 1, held: d,
 			},
@@ -138,7 +138,7 @@ func (e *engine) lose(l *lease) {
 
 // forget drops a message whose outcome is stored.
 func (e *engine) forget(d *delivery) {
-	d.state = stateStored
+	d.state, d.msg, d.verdict = stateStored, nil, verdict{}
 	e.held--
 	e.unstored--
 	e.heldBytes -= d.bytes

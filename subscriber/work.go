@@ -14,6 +14,7 @@ import (
 type worker struct {
 	*engine
 	batch    []*delivery
+	messages []*Message // taken under the mutex, as shutdown may give up on the batch
 	verdicts []verdict
 }
 
@@ -48,6 +49,8 @@ func (e *engine) work() {
 // next waits for a batch and starts it. It returns false at shutdown.
 func (w *worker) next() (began time.Time, ok bool) {
 	clear(w.batch)
+	clear(w.messages)
+	w.messages = w.messages[:0]
 	for w.batch = w.batch[:0]; !w.stopping; {
 		now := time.Now()
 		if w.mayStart(now) {
@@ -63,6 +66,11 @@ func (w *worker) next() (began time.Time, ok bool) {
 				w.wakeClaimer.send()
 			}
 			if !slices.ContainsFunc(w.batch, func(d *delivery) bool { return d.lease.lost }) {
+				// A batch is gathered lane by lane, but handlers expect the order of publishing.
+				slices.SortStableFunc(w.batch, func(a, b *delivery) int { return cmp.Compare(a.seq, b.seq) })
+				for _, d := range w.batch {
+					w.messages = append(w.messages, d.msg)
+				}
 				return now, true
 			}
 			// The process was frozen, and the lease's timer has not fired yet.
@@ -119,16 +127,10 @@ func (w *worker) handle() {
 	ctx, cancel := w.context()
 	defer cancel()
 	if w.cfg.Handler != nil {
-		w.verdicts = append(w.verdicts, w.cfg.judge(first.attempt, w.cfg.Handler(ctx, &first.msg)))
+		w.verdicts = append(w.verdicts, w.cfg.judge(first.attempt, w.cfg.Handler(ctx, w.messages[0])))
 		return
 	}
-
-	// A batch is gathered lane by lane, but handlers expect the order of publishing.
-	slices.SortStableFunc(w.batch, func(a, b *delivery) int { return cmp.Compare(a.seq, b.seq) })
-	messages := make([]*Message, len(w.batch))
-	for i, d := range w.batch {
-		messages[i] = &d.msg
-	}
+	messages := slices.Clone(w.messages) // the handler may keep it
 	errs := w.cfg.BatchHandler(ctx, messages)
 	if errs != nil && len(errs) != len(messages) {
 		w.fail(fmt.Errorf("the batch handler returned %d outcomes for %d messages; return one for each, or nil", len(errs), len(messages)))

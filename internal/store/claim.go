@@ -16,10 +16,10 @@ import (
 
 // The cursor is exact, so rewinding it finds only what was changed by hand, by a
 // clock that stepped back, or by a crash that undid asynchronous deletes. It
-// happens rarely, and takes at most a hundredth of the time.
+// happens rarely, and takes at most a thousandth of the time.
 const (
 	rewindEvery = time.Minute
-	rewindShare = 100
+	rewindShare = 1000
 )
 
 // Request asks for a lease. The parameters of _claim explain the fields.
@@ -101,7 +101,14 @@ func (q *Queue) Claim(ctx context.Context, req Request) (Claimed, error) {
 	slices.SortFunc(claimed.Rows, func(a, b Row) int { return cmp.Compare(a.Seq, b.Seq) })
 	claimed.Advanced = next.seq > from
 	if rewinding {
-		q.rewindAt = time.Now().Add(max(rewindEvery, rewindShare*time.Since(began)))
+		q.rewoundFrom, q.rewindCost = q.cursor.seq, 0
+	}
+	if rewinding || q.rewoundFrom > 0 {
+		q.rewindCost += time.Since(began)
+		q.rewindAt = time.Now().Add(max(rewindEvery, rewindShare*q.rewindCost))
+		if next.seq >= q.rewoundFrom || !claimed.More {
+			q.rewoundFrom = 0
+		}
 	}
 	if q.serverChanged(next.server) {
 		claimed.More = true

@@ -25,6 +25,9 @@ type Queue struct {
 
 	cursor   cursor
 	rewindAt time.Time
+	// A rewind may take several claims to get back to rewoundFrom, which is zero otherwise.
+	rewoundFrom int64
+	rewindCost  time.Duration
 }
 
 // Open does not connect. Close the queue when done.

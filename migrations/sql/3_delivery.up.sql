@@ -464,7 +464,7 @@ BEGIN
     END IF;
     IF s.expired IS NOT NULL THEN
         PERFORM @schema@._reap(q, s.expired, ended, moment);
-        more := more OR FOUND AND NOT s.paused AND NOT s.expired <@ ended;
+        more := more OR NOT s.paused AND NOT s.expired <@ ended;
     END IF;
 
     IF NOT s.paused THEN
