@@ -37,7 +37,7 @@ routes:
   - from: webhooks
     to:
       url: ${WEBHOOK_URL:-http://localhost:8080/hooks/orders}
-      # secret_file: /run/secrets/webhook
+      # signing_secret_file: /run/secrets/webhook
     batch_size: 500      # most messages in one write
     concurrency: 4       # most writes in flight
     max_bytes: 16MiB     # most payload bytes in memory
