@@ -87,7 +87,12 @@ type client struct {
 // Alive is always true, since the client reconnects by itself.
 func (*client) Alive() bool { return true }
 
-func connect(ctx context.Context, options []kgo.Opt) (*client, error) {
+func connect(ctx context.Context, config Config) (*client, error) {
+	// A client writes to its options, so no two may share them.
+	options, err := clientOptions(config)
+	if err != nil {
+		return nil, err
+	}
 	c, err := kgo.NewClient(options...)
 	if err != nil {
 		return nil, err

@@ -53,7 +53,7 @@ func New(config Config) (*Sink, error) {
 		return nil, err
 	}
 	return &Sink{topic: topic, maxBytes: config.MaxMessageBytes, clients: connpool.Pool[*client]{
-		Open:    func(ctx context.Context) (*client, error) { return connect(ctx, options) },
+		Open:    func(ctx context.Context) (*client, error) { return connect(ctx, config) },
 		Timeout: cmp.Or(config.Timeout, 30*time.Second),
 	}}, nil
 }
