@@ -27,7 +27,7 @@ type claimer struct {
 	dbCtx context.Context
 	watch *wake.Watch // nil when draining
 
-	last         store.Claimed // without its rows
+	last         store.Claimed // with its rows cleared
 	leased       int
 	foundAt      time.Time // when a claim last leased something
 	blockedSince time.Time
@@ -97,7 +97,7 @@ func (c *claimer) claim() error {
 	if c.leased = len(claimed.Rows); c.leased > 0 {
 		c.foundAt = time.Now()
 	}
-	claimed.Rows = nil
+	clear(claimed.Rows) // lets go of the payloads
 	c.last = claimed
 	// Another subscriber that works through a key moves the cursor on. One that does not is in the way.
 	if !claimed.Blocked || claimed.Advanced || c.blockedSince.IsZero() {

@@ -38,7 +38,7 @@ type Request struct {
 // Claimed is a lease, possibly empty, and what the claim saw of the queue. The
 // results of _claim explain the flags.
 type Claimed struct {
-	Rows                            []Row // by seq
+	Rows                            []Row // by seq; the next claim reuses the slice
 	More, Blocked, Parking, Waiting bool
 	// Advanced is whether the cursor moved forward.
 	Advanced bool
@@ -79,7 +79,7 @@ func (q *Queue) Claim(ctx context.Context, req Request) (Claimed, error) {
 	batch.ExecParams(commitSQL, nil, nil, nil, nil)
 	batch.ExecParams(q.sql.fetch, [][]byte{q.name, intParam(req.Token)}, nil, nil, []int16{binaryFormat})
 
-	var claimed Claimed
+	claimed := Claimed{Rows: q.rows[:0]}
 	err := q.db.run(ctx, &batch, func(statement int, rows *pgconn.ResultReader) error {
 		switch statement {
 		case 1:
@@ -98,6 +98,7 @@ func (q *Queue) Claim(ctx context.Context, req Request) (Claimed, error) {
 	if err != nil {
 		return Claimed{}, fmt.Errorf("lease messages: %w", err)
 	}
+	q.rows = claimed.Rows
 	slices.SortFunc(claimed.Rows, func(a, b Row) int { return cmp.Compare(a.Seq, b.Seq) })
 	claimed.Advanced = next.seq > from
 	if rewinding {

@@ -23,6 +23,7 @@ type Queue struct {
 	name []byte
 	sql  statements
 
+	rows     []Row
 	cursor   cursor
 	rewindAt time.Time
 	// A rewind may take several claims to get back to rewoundFrom, which is zero otherwise.
