@@ -49,6 +49,7 @@ func TestGoAndSQLHaveTheSameLimits(t *testing.T) {
 		{Queue: "a\nb"},
 		{Queue: "q", Headers: map[string]string{"": "v"}},
 		{Queue: "q", Delay: time.Hour, DeliverAt: time.Now()},
+		{Queue: "q", DeliverAt: time.Date(10_000, 1, 1, 0, 0, 0, 0, time.UTC)},
 		{Queue: "q", Key: "k", Delay: time.Hour},
 		{Queue: "q", Key: "k", DeliverAt: time.Now().Add(time.Hour)},
 	} {
@@ -75,10 +76,7 @@ func TestRefusalsLeaveTheTransactionUsable(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, outbox.Config{MaxPayloadBytes: 1 << 20})
 	tx, good := f.begin(), outbox.Message{Queue: "q", ID: "good"}
-	bad := []outbox.Message{
-		{Queue: "q", Payload: make([]byte, 1<<20+1)},
-		{Queue: "q", DeliverAt: time.Date(300_000, 1, 1, 0, 0, 0, 0, time.UTC)},
-	}
+	bad := []outbox.Message{{Queue: "q", Payload: make([]byte, 1<<20+1)}}
 	for _, text := range []string{"secret\x00", "secret\xff", "secret\xed\xa0\x80"} {
 		bad = append(bad,
 			outbox.Message{Queue: text}, outbox.Message{Queue: "q", ID: text}, outbox.Message{Queue: "q", Key: text},

@@ -67,26 +67,32 @@ BEGIN
             FROM unnest(keys, delays_us, deliver_ats) AS u(key, delay_us, deliver_at));
     END IF;
 
+    -- Most calls have no deduplication key and no binding, and many have one message.
     IF dedup_keys IS NULL THEN
-        INSERT INTO @schema@.messages (created_at, queue, id, payload, key, subject, headers, due_at)
-        SELECT moment, unnest(queues), unnest(ids), unnest(payloads), unnest(keys), unnest(subjects),
-               unnest(header_sets)::jsonb, unnest(dues)
-        WHERE NOT EXISTS (SELECT FROM @schema@.bindings b WHERE b.source = ANY (queues));
+        IF cardinality(queues) = 1 THEN
+            INSERT INTO @schema@.messages (created_at, queue, id, payload, key, subject, headers, due_at)
+            SELECT moment, queues[1], ids[1], payloads[1], keys[1], subjects[1], header_sets[1]::jsonb, dues[1]
+            WHERE NOT EXISTS (SELECT FROM @schema@.bindings b WHERE b.source = queues[1]);
+        ELSE
+            INSERT INTO @schema@.messages (created_at, queue, id, payload, key, subject, headers, due_at)
+            SELECT moment, unnest(queues), unnest(ids), unnest(payloads), unnest(keys), unnest(subjects),
+                   unnest(header_sets)::jsonb, unnest(dues)
+            WHERE NOT EXISTS (SELECT FROM @schema@.bindings b WHERE b.source = ANY (queues));
+        END IF;
         IF FOUND THEN
-            PERFORM @schema@._wake(queues, wake);
-            RETURN duplicates;
+            -- Unlike PERFORM, an expression starts no executor.
+            RETURN CASE WHEN @schema@._wake(queues, wake) IS NOT NULL THEN duplicates END;
         END IF;
     END IF;
 
     -- Rows are numbered in the caller's order but inserted in the order of their
-    -- deduplication keys, so that two batches cannot deadlock.
+    -- deduplication keys, so that two batches cannot deadlock. Payloads stay out of both sorts.
     counter := (quote_ident(@name@) || '.message_order')::regclass;
     WITH routed AS MATERIALIZED (
         SELECT nextval(counter) AS seq, r.* FROM (
-            SELECT u.n, d.queue, u.id, u.payload, u.key, u.headers, u.due_at, u.dedup_key,
+            SELECT u.n::integer, d.queue, u.dedup_key,
                    CASE WHEN d.queue = u.queue THEN u.subject ELSE coalesce(u.subject, u.queue) END AS subject
-            FROM unnest(queues, ids, payloads, keys, subjects, header_sets, dues, dedup_keys)
-                WITH ORDINALITY AS u(queue, id, payload, key, subject, headers, due_at, dedup_key, n),
+            FROM unnest(queues, subjects, dedup_keys) WITH ORDINALITY AS u(queue, subject, dedup_key, n),
             LATERAL (
                 SELECT array_agg(DISTINCT b.target) AS targets, bool_or(b.move) AS moved FROM @schema@.bindings b
                 WHERE b.source = u.queue AND coalesce(u.subject, u.queue) ~ b.regex) bound,
@@ -94,8 +100,8 @@ BEGIN
             ORDER BY u.n) r
     ), stored AS (
         INSERT INTO @schema@.messages AS m (seq, created_at, queue, id, payload, key, subject, headers, due_at, dedup_key)
-        SELECT r.seq, moment, r.queue, r.id, r.payload, r.key, r.subject, r.headers::jsonb, r.due_at, r.dedup_key
-        FROM routed r ORDER BY r.dedup_key COLLATE "C", r.queue, r.seq
+        SELECT r.seq, moment, r.queue, ids[r.n], payloads[r.n], keys[r.n], r.subject, header_sets[r.n]::jsonb, dues[r.n], r.dedup_key
+        FROM (SELECT * FROM routed o ORDER BY o.dedup_key COLLATE "C", o.queue, o.seq) r
         ON CONFLICT (dedup_key, queue) WHERE dedup_key IS NOT NULL DO NOTHING
         RETURNING m.seq, m.queue
     )
@@ -137,7 +143,7 @@ BEGIN
         WHEN jsonb_exists(headers, '') THEN 'a header has an empty name; name it'
         WHEN octet_length(headers::text) > 32768 THEN 'the headers are over 32768 bytes as JSON; move data to the payload'
         WHEN delay IS NOT NULL AND deliver_at IS NOT NULL THEN 'both delay and deliver_at are set; give one'
-        WHEN due = 'infinity' THEN 'the message would never be due; give a finite time'
+        WHEN due > '9999-12-31 23:59:59Z' THEN 'the message would be due after the year 9999; give an earlier time'
         WHEN key IS NOT NULL AND due > clock_timestamp() THEN
             'a message with a key cannot be scheduled, as it would hold up its key; drop the key or the delay'
         WHEN coalesce(wake, '') NOT IN ('auto', 'always', 'never') THEN 'wake must be auto, always or never'
