@@ -1,0 +1,66 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"slices"
+	"time"
+)
+
+// onLinks afflicts the links of one client or of all, for less or more than a lease.
+func onLinks(to func(*rig) network, afflict func(context.Context, []*link, time.Duration) error) strike {
+	return func(ctx context.Context, r *rig, rng *rand.Rand) error {
+		return afflict(ctx, slices.Concat(victims(rng, to(r))...), between(rng, lease/4, 3*lease/2))
+	}
+}
+
+func cutLinks(ctx context.Context, links []*link, d time.Duration) (err error) {
+	for _, l := range links {
+		err = errors.Join(err, l.setCut(true))
+	}
+	pause(ctx, d)
+	for _, l := range links {
+		err = errors.Join(err, l.setCut(false))
+	}
+	return err
+}
+
+// slowLinks adds a tenth of the fault's length, 50 to 300 ms, in each direction.
+func slowLinks(ctx context.Context, links []*link, d time.Duration) error {
+	set := func(delay time.Duration) {
+		for _, l := range links {
+			l.requests.delay.Store(int64(delay))
+			l.replies.delay.Store(int64(delay))
+		}
+	}
+	set(d / 10)
+	pause(ctx, d)
+	set(0)
+	return nil
+}
+
+func silenceLinks(ctx context.Context, links []*link, d time.Duration) error {
+	return drop(ctx, links, d, true)
+}
+
+// loseReplies lets commits and publishes through, but not the news of them.
+func loseReplies(ctx context.Context, links []*link, d time.Duration) error {
+	return drop(ctx, links, d, false)
+}
+
+// drop swallows traffic with no sign to either end, and in the end resets the connections.
+func drop(ctx context.Context, links []*link, d time.Duration, requestsToo bool) error {
+	set := func(dropping bool) {
+		for _, l := range links {
+			l.requests.dropping.Store(dropping && requestsToo)
+			l.replies.dropping.Store(dropping)
+		}
+	}
+	set(true)
+	pause(ctx, d)
+	set(false)
+	return cutLinks(ctx, links, 0)
+}
