@@ -32,6 +32,8 @@ type claimer struct {
 	foundAt      time.Time // when a claim last leased something
 	blockedSince time.Time
 	impatient    bool
+	lookAheadAt  time.Time
+	toldPaused   bool
 }
 
 // run returns when ctx ends or the queue is drained, and with an error only about the schema.
@@ -98,7 +100,11 @@ func (c *claimer) claim() error {
 		c.foundAt = time.Now()
 	}
 	clear(claimed.Rows) // lets go of the payloads
-	c.last = claimed
+	if c.last = claimed; req.LookAhead {
+		c.lookAheadAt = time.Now().Add(2 * took) // leaves most of the time to parking
+		c.last.Parking = true
+		return err
+	}
 	// Another subscriber that works through a key moves the cursor on. One that does not is in the way.
 	if !claimed.Blocked || claimed.Advanced || c.blockedSince.IsZero() {
 		c.blockedSince = asked
@@ -117,6 +123,10 @@ func (c *claimer) request() store.Request {
 	req.Scan = req.Count
 	if c.last.Parking && c.leased < req.Count || c.impatient {
 		req.Scan = max(req.Count, parkingScan)
+		// Parking a long backlog takes a while, but reading past it is quick.
+		if req.LookAhead = c.last.Parking && c.last.More && time.Now().After(c.lookAheadAt); req.LookAhead {
+			req.Scan = req.Count
+		}
 	}
 	c.ended, c.claiming, c.lookAgain, c.probing = nil, true, false, c.paused
 	return req

@@ -111,5 +111,10 @@ func (c *claimer) pace(ctx context.Context, poll, idleFor time.Duration) (time.D
 func (c *claimer) hasBacklog(ctx context.Context) (bool, error) {
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	return c.queue.HasBacklog(ctx)
+	left, paused, err := c.queue.HasBacklog(ctx)
+	if left && paused && !c.toldPaused {
+		c.toldPaused = true
+		c.cfg.Logger.Warn("the queue is paused, so draining waits; run postern resume")
+	}
+	return left, err
 }

@@ -33,6 +33,7 @@ type Request struct {
 	Ended     []int64
 	Stalled   []string
 	Impatient bool
+	LookAhead bool
 }
 
 // Claimed is a lease, possibly empty, and what the claim saw of the queue. The
@@ -74,7 +75,7 @@ func (q *Queue) Claim(ctx context.Context, req Request) (Claimed, error) {
 	batch.ExecParams(q.sql.claim, [][]byte{
 		q.name, next.param(), intParam(req.Token), intParam(req.Lease.Microseconds()), intParam(int64(req.Count)),
 		intParam(req.Bytes), intParam(int64(req.Scan)), intsParam(req.Mine), intsParam(req.Ended),
-		arrayParam(req.Stalled, appendText), boolParam(req.Impatient),
+		arrayParam(req.Stalled, appendText), boolParam(req.Impatient), boolParam(req.LookAhead),
 	}, nil, nil, nil)
 	batch.ExecParams(commitSQL, nil, nil, nil, nil)
 	batch.ExecParams(q.sql.fetch, [][]byte{q.name, intParam(req.Token)}, nil, nil, []int16{binaryFormat})
@@ -199,11 +200,11 @@ func (q *Queue) Peek(ctx context.Context) (Glance, error) {
 }
 
 // HasBacklog reports whether anything is left but timers and held keys.
-func (q *Queue) HasBacklog(ctx context.Context) (left bool, err error) {
-	if err := q.query(ctx, q.sql.backlog, [][]byte{q.name}, func(f *fields) { left = f.bool() }); err != nil {
-		return false, fmt.Errorf("look for remaining messages: %w", err)
+func (q *Queue) HasBacklog(ctx context.Context) (left, paused bool, err error) {
+	if err := q.query(ctx, q.sql.backlog, [][]byte{q.name}, func(f *fields) { left, paused = f.bool(), f.bool() }); err != nil {
+		return false, false, fmt.Errorf("look for remaining messages: %w", err)
 	}
-	return left, nil
+	return left, paused, nil
 }
 
 // query runs one statement that returns one row.

@@ -39,14 +39,14 @@ func (db *DB) Open(queue string) (*Queue, error) {
 	render := db.schema.Render
 	return &Queue{db: db, name: []byte(queue), cursor: newCursor(), sql: statements{
 		peek:       render(`SELECT * FROM @schema@._peek($1, $2)`),
-		claim:      render(`SELECT * FROM @schema@._claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)`),
+		claim:      render(`SELECT * FROM @schema@._claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)`),
 		fetch:      render(`SELECT * FROM @schema@._fetch($1, $2)`),
 		ack:        render(`SELECT ARRAY(SELECT * FROM @schema@._ack($1, $2, $3, $4))`),
 		ackOrAbort: render(`SELECT FROM @schema@._ack_or_abort($1::text, $2::bigint, $3::bigint)`),
 		giveBack:   render(`SELECT moved IS NULL, moved, locked FROM @schema@._return($1, $2, $3, $4, $5, $6)`),
 		renew:      render(`SELECT ARRAY(SELECT * FROM @schema@._renew($1, $2, $3))`),
 		end:        render(`SELECT FROM @schema@._end_leases($1)`),
-		backlog:    render(`SELECT @schema@._has_backlog($1)`),
+		backlog:    render(`SELECT * FROM @schema@._has_backlog($1)`),
 	}}, nil
 }
 

@@ -261,6 +261,7 @@ CREATE FUNCTION @schema@._claim(
     ended bigint[],    -- its leases that have nothing left
     stalled text[],    -- its keys that must not be extended
     impatient boolean, -- park what others' leases block, rather than come back to it
+    look_ahead boolean, -- pass over waiting keys without parking them, and leave the cursor where it is
     OUT more boolean,    -- another claim would make progress at once
     OUT blocked boolean, -- rows were passed over
     OUT parking boolean, -- rows were parked
@@ -315,6 +316,8 @@ BEGIN
             FROM @schema@.messages m
             WHERE NOT span.paused AND m.queue = q AND m.seq >= span.first AND m.seq < span.first + 1000000
               AND NOT m.parked AND (m.due_at IS NULL OR m.due_at <= moment)
+              AND (NOT look_ahead OR m.key IS NULL
+                   OR m.key NOT IN (SELECT w.key FROM @schema@.waiting_keys w WHERE w.queue = q LIMIT 100000))
               AND m.seq NOT IN (SELECT unnest(l.seqs) FROM live l WHERE l.last_seq >= (SELECT p.first FROM span p))
             ORDER BY m.seq LIMIT max_scan) r
     ) scanned, (
@@ -333,7 +336,7 @@ BEGIN
     leases_at := least(s.expiry, moment);
     timer_at := c.timer_at;  timer_seq := c.timer_seq;
     next_seq := CASE
-        WHEN s.paused OR s.first IS NULL THEN s.start
+        WHEN s.paused OR look_ahead OR s.first IS NULL THEN s.start
         WHEN cardinality(seqs) = max_scan THEN seqs[max_scan] + 1
         ELSE least(s.top + 1, s.first + 1000000) END;
     more := NOT s.paused AND coalesce(next_seq <= s.top, false);
@@ -359,7 +362,7 @@ BEGIN
             FROM (SELECT v.*, v.key IS NULL OR v.key NOT IN (SELECT unnest(stopped)) AS free,
                          coalesce(v.key IN (SELECT unnest(stopped)) AND v.key NOT IN (SELECT unnest(parked)), false) AS passed
                   FROM unnest(seqs, keys, sizes) AS v(seq, key, size)) u;
-            more := more AND (parking OR seqs <> '{}');
+            more := more AND (parking OR look_ahead OR seqs <> '{}');
         END IF;
     END IF;
 
@@ -540,12 +543,13 @@ END
 $$;
 
 -- Whether the queue holds anything but timers that are not due and keys that a dead letter holds.
-CREATE FUNCTION @schema@._has_backlog(q text) RETURNS boolean LANGUAGE plpgsql @pinned@ AS $$
+CREATE FUNCTION @schema@._has_backlog(q text, OUT found_any boolean, OUT paused boolean) LANGUAGE plpgsql @pinned@ AS $$
 BEGIN
-    RETURN EXISTS (
+    SELECT EXISTS (SELECT FROM @schema@.paused_queues p WHERE p.queue = q), EXISTS (
         SELECT FROM @schema@.messages m
         WHERE m.queue = q AND (m.due_at IS NULL OR m.due_at <= statement_timestamp() OR m.returned_by IS NOT NULL)
-          AND (SELECT isfinite(w.due_at) FROM @schema@.waiting_keys w WHERE w.key = m.key AND w.queue || '' = q) IS NOT FALSE);
+          AND (SELECT isfinite(w.due_at) FROM @schema@.waiting_keys w WHERE w.key = m.key AND w.queue || '' = q) IS NOT FALSE)
+    INTO paused, found_any;
 END
 $$;
 
