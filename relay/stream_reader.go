@@ -69,7 +69,8 @@ func newStreamReader(s StreamSource, r *route, link *natsconn.Link) *streamReade
 		source: s, route: r, link: link,
 		results: make(chan writeResult, s.Concurrency),
 		window: window{
-			batchBytes: max(1, s.MaxBytes/int64(s.Concurrency+1)), maxBytes: s.MaxBytes,
+			// Sinks copy what they write, so writes get only half of the bytes.
+			batchBytes: max(1, s.MaxBytes/int64(2*s.Concurrency)), maxBytes: s.MaxBytes,
 			held: map[uint64]*delivery{}, busyKeys: map[string]bool{},
 		},
 	}

@@ -92,7 +92,7 @@ func (w *window) take(now time.Time) (batch []*delivery, nextDue time.Time) {
 	var stuck map[string]bool
 	kept := w.waiting[:0]
 	for i, d := range w.waiting {
-		if len(batch) == w.batchSize || bytes >= w.batchBytes {
+		if len(batch) == w.batchSize || len(batch) > 0 && bytes+d.size > w.batchBytes {
 			kept = append(kept, w.waiting[i:]...)
 			break
 		}

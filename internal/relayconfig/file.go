@@ -154,6 +154,10 @@ func (f File) syntaxError(data []byte, err error) error {
 		problem += ": save the file as UTF-8"
 	case tabIndent.Match(data):
 		problem += ": indent with spaces, not tabs"
+	case bytes.ContainsRune(data, '\u00a0'):
+		problem += ": replace the no-break spaces, which come from pasting, with plain ones"
+	case bytes.Contains(data, []byte("```")):
+		problem += ": remove the ``` lines"
 	}
 	return fmt.Errorf("%s: not valid YAML: %s", place, problem)
 }

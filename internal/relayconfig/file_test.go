@@ -137,6 +137,8 @@ func TestMistakesAreNamedWithTheirLine(t *testing.T) {
 		"routes:\n  - from: q\n":             "relay.yaml:2: to: is missing",
 		"routes:\n  - from:q\n":              "relay.yaml:2: a route must be made of",
 		"routes:\n\t- from: q\n":             "relay.yaml:2: not valid YAML: found character that cannot start any token: indent with spaces",
+		"a:\u00a0b\nroutes:\n":               "no-break spaces",
+		"```yaml\nroutes:\n```\n":            "remove the ``` lines",
 		"routes: \xe9\n":                     "save the file as UTF-8",
 		route + "    batch-size: 1\n":        `relay.yaml:4: unknown key "batch-size": did you mean "batch_size"?`,
 		route + "    sink: x\n":              `relay.yaml:4: unknown key "sink": did you mean "to"?`,
