@@ -52,7 +52,7 @@ func fillStream(ctx context.Context, r *rig, rng *rand.Rand) error {
 	if err := c.limitStream(ctx, int64(stream.CachedInfo().State.Msgs)+headroom); err != nil {
 		return err
 	}
-	err = eventually(ctx, "the stream to fill", func(ctx context.Context) error {
+	err = askNATS(ctx, "the stream to fill", func(ctx context.Context) error {
 		for range headroom / 4 {
 			if err := c.conn.Publish(ballastSubject, nil); err != nil {
 				return err

@@ -116,14 +116,23 @@ func (c *cluster) start(ctx context.Context, dir string, died func(error)) error
 	if err != nil {
 		return err
 	}
-	if c.js, err = jetstream.New(c.conn, jetstream.WithDefaultTimeout(time.Second)); err != nil {
+	if c.js, err = jetstream.New(c.conn); err != nil {
 		return err
 	}
 	return c.limitStream(ctx, -1)
 }
 
+// askNATS is [eventually] with a limit on each try: without a leader, a request gets no answer at all.
+func askNATS(ctx context.Context, what string, try func(context.Context) error) error {
+	return eventually(ctx, what, func(ctx context.Context) error {
+		ctx, cancel := context.WithTimeout(ctx, time.Second)
+		defer cancel()
+		return try(ctx)
+	})
+}
+
 func (c *cluster) limitStream(ctx context.Context, maxMessages int64) error {
-	return eventually(ctx, "the stream's configuration", func(ctx context.Context) error {
+	return askNATS(ctx, "the stream's configuration", func(ctx context.Context) error {
 		_, err := c.js.CreateOrUpdateStream(ctx, streamConfig(maxMessages))
 		return err
 	})
@@ -131,7 +140,7 @@ func (c *cluster) limitStream(ctx context.Context, maxMessages int64) error {
 
 // awaitWritable waits until the stream stores a message.
 func (c *cluster) awaitWritable(ctx context.Context) error {
-	return eventually(ctx, "the stream to take a message", func(ctx context.Context) error {
+	return askNATS(ctx, "the stream to take a message", func(ctx context.Context) error {
 		_, err := c.js.Publish(ctx, ballastSubject, nil, jetstream.WithRetryAttempts(0))
 		return err
 	})
@@ -139,7 +148,7 @@ func (c *cluster) awaitWritable(ctx context.Context) error {
 
 // awaitHealthy waits until the stream has a leader and all its replicas are current.
 func (c *cluster) awaitHealthy(ctx context.Context) (stream jetstream.Stream, err error) {
-	err = eventually(ctx, "the stream's replicas", func(ctx context.Context) error {
+	err = askNATS(ctx, "the stream's replicas", func(ctx context.Context) error {
 		if stream, err = c.js.Stream(ctx, streamName); err != nil {
 			return err
 		}
@@ -167,7 +176,7 @@ func (c *cluster) read(ctx context.Context) ([]check.Delivery, error) {
 	var copies []check.Delivery
 	var read uint64
 	var at check.Moment
-	err = eventually(ctx, "the stream's messages", func(ctx context.Context) error {
+	err = askNATS(ctx, "the stream's messages", func(ctx context.Context) error {
 		consumer, err := stream.CreateConsumer(ctx, jetstream.ConsumerConfig{
 			AckPolicy: jetstream.AckNonePolicy, DeliverPolicy: jetstream.DeliverByStartSequencePolicy, OptStartSeq: read + 1,
 			Replicas: 1, MemoryStorage: true,

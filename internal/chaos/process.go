@@ -91,15 +91,13 @@ func pause(ctx context.Context, d time.Duration) {
 
 // eventually calls try until it succeeds.
 func eventually(ctx context.Context, what string, try func(context.Context) error) error {
-	for deadline := time.Now().Add(patience); ; pause(ctx, 50*time.Millisecond) {
+	for deadline := time.Now().Add(patience); ; {
 		err := try(ctx)
-		switch {
-		case err == nil:
+		if err == nil {
 			return nil
-		case ctx.Err() != nil:
-			return context.Cause(ctx)
-		case time.Now().After(deadline):
-			return fmt.Errorf("waited %s for %s: %w", patience, what, err)
+		}
+		if pause(ctx, 50*time.Millisecond); ctx.Err() != nil || time.Now().After(deadline) {
+			return fmt.Errorf("gave up waiting for %s: %w", what, err)
 		}
 	}
 }
