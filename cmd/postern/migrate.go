@@ -7,6 +7,7 @@ import (
 	"io"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
 	"github.com/postern-outbox/postern/migrations"
@@ -20,6 +21,18 @@ func newMigrateCommand(a *app) *cobra.Command {
 	}
 	cmd.AddCommand(newMigrateUpCommand(a), newMigrateDownCommand(a), newMigrateStatusCommand(a), newMigrateSQLCommand(a))
 	return cmd
+}
+
+// withPool makes the RunE of a command that works on a schema in any state.
+func (a *app) withPool(run func(*cobra.Command, *pgxpool.Pool) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, _ []string) error {
+		pool, err := a.connect(cmd.Context())
+		if err != nil {
+			return err
+		}
+		defer pool.Close()
+		return run(cmd, pool)
+	}
 }
 
 func addLockTimeoutFlag(cmd *cobra.Command, timeout *time.Duration) {
@@ -43,12 +56,7 @@ func newMigrateUpCommand(a *app) *cobra.Command {
 It is safe to run from many processes at once, and on every deployment.`,
 		Example: "  postern migrate up --database-url postgres://localhost/shop",
 		Args:    cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			pool, err := a.connect(cmd.Context())
-			if err != nil {
-				return err
-			}
-			defer pool.Close()
+		RunE: a.withPool(func(cmd *cobra.Command, pool *pgxpool.Pool) error {
 			cfg.Schema = a.schema
 			result, err := migrations.Up(cmd.Context(), pool, cfg)
 			if err != nil {
@@ -63,7 +71,7 @@ It is safe to run from many processes at once, and on every deployment.`,
 				fmt.Fprintf(out, "Upgraded schema %q from version %d to %d.\n", a.schema, result.From, result.To)
 			}
 			return nil
-		},
+		}),
 	}
 	cmd.Flags().BoolVar(&cfg.Unlogged, "unlogged", false, unloggedUsage)
 	addLockTimeoutFlag(cmd, &cfg.LockTimeout)
@@ -79,12 +87,7 @@ func newMigrateDownCommand(a *app) *cobra.Command {
 in it stay. It refuses while there are messages or dead letters, unless forced.`,
 		Example: "  postern migrate down --schema scratch",
 		Args:    cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			pool, err := a.connect(cmd.Context())
-			if err != nil {
-				return err
-			}
-			defer pool.Close()
+		RunE: a.withPool(func(cmd *cobra.Command, pool *pgxpool.Pool) error {
 			cfg.Schema = a.schema
 			result, err := migrations.Down(cmd.Context(), pool, cfg)
 			switch {
@@ -98,7 +101,7 @@ in it stay. It refuses while there are messages or dead letters, unless forced.`
 				fmt.Fprintf(cmd.OutOrStdout(), "Removed Postern from schema %q.\n", a.schema)
 			}
 			return nil
-		},
+		}),
 	}
 	cmd.Flags().BoolVar(&cfg.Force, "force", false, "drop waiting messages and dead letters too")
 	addLockTimeoutFlag(cmd, &cfg.LockTimeout)
@@ -124,12 +127,7 @@ what this version of Postern expects. It exits 1 if the schema is missing, needs
 a migration or differs.`,
 		Example: "  postern migrate status --json",
 		Args:    cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			pool, err := a.connect(cmd.Context())
-			if err != nil {
-				return err
-			}
-			defer pool.Close()
+		RunE: a.withPool(func(cmd *cobra.Command, pool *pgxpool.Pool) error {
 			state, err := migrations.Status(cmd.Context(), pool, a.schema)
 			if err != nil {
 				return err
@@ -153,7 +151,7 @@ a migration or differs.`,
 				return errReported
 			}
 			return nil
-		},
+		}),
 	}
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
