@@ -5,7 +5,7 @@ import (
 	"time"
 )
 
-// statements are the calls into migrations/sql/3_delivery.up.sql, which says what each locks and reads.
+// statements are the calls into migrations/sql, which says what each locks and reads.
 type statements struct {
 	peek, claim, fetch, ack, ackOrAbort, giveBack, renew, end, backlog string
 }

@@ -5,7 +5,7 @@ SET LOCAL lock_timeout = '5s';
 CREATE TABLE @schema@.schema_compatibility (
     min_version integer PRIMARY KEY
 );
-INSERT INTO @schema@.schema_compatibility VALUES (3);
+INSERT INTO @schema@.schema_compatibility VALUES (6);
 
 -- A message that succeeds at its first delivery is inserted and deleted, and
 -- never updated. One that comes back from a lease gets a due_at if it has no

@@ -1,0 +1,8 @@
+SET LOCAL lock_timeout = '5s';
+
+DROP FUNCTION
+    @schema@._claim,
+    @schema@._has_backlog,
+    @schema@._peek,
+    @schema@._scan_start;
+DROP TYPE @schema@._cursor;
