@@ -1,0 +1,69 @@
+package main
+
+import (
+	"encoding/xml"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/postern-outbox/postern/benchmarks/internal/rig"
+)
+
+func TestPageJudgesTargetsAndNamesPeersWins(t *testing.T) {
+	text := page(workloads(), results{
+		"drain": {Series: map[string]figures{
+			"drain":                  {rate: {90, 100, 300}},
+			"drain, River":           {rate: {20}},
+			"drain, Watermill queue": {rate: {125}},
+			"drain, bare SQL":        {rate: {400}},
+		}},
+		"latency": {Series: map[string]figures{
+			"latency":        {medianLatency: {1}, p99Latency: {8}},
+			"latency, River": {medianLatency: {2}, p99Latency: {4}},
+		}},
+	})
+	require.Contains(t, text, "| 100 (90.0–300) | River | 20.0 | 5.00 × | 5 ×: met |")
+	require.Contains(t, text, "| 0.80 × | 1.5 ×: **missed** |")
+	require.Contains(t, text, "| 0.50 × | under 1 ×: met |")
+	require.Contains(t, text, "| 2.00 × | under 1 ×: **missed** |")
+	require.Contains(t, text, `Where a peer wins:
+
+- Drain 200,000 messages, messages/s: Watermill, queue schema is 1.25 times as fast.
+- Publish to handler, idle queue, ms p99: River is 2.00 times as fast.
+
+Not measured: `+"`keys`")
+}
+
+func TestSoakThatKeepsGrowingMisses(t *testing.T) {
+	var rising rig.Samples
+	for i := range soakStretches {
+		rising = append(rising, float64(5*(i+1)))
+	}
+	level := slices.Repeat(rig.Samples{7}, soakStretches)
+	text := soakReport("Soak", figures{elapsed: rising, tableSize: level, indexSize: rising, p99Latency: rising})
+	require.Regexp(t, `MiB of tables .*: met`, text)
+	require.Regexp(t, `MiB of indexes .*\*\*missed`, text)
+	require.Regexp(t, `median stretch .*\*\*missed`, text)
+}
+
+func TestKeptResultsDraw(t *testing.T) {
+	kept, err := readResults(resultsFile)
+	require.NoError(t, err)
+	require.NoError(t, resultsSection.Check())
+	require.NoError(t, xml.Unmarshal([]byte(chart(kept)), new(struct{})))
+	require.NotContains(t, chart(kept), "NaN")
+}
+
+func TestWorkloadsThatShareASeriesAreInterleaved(t *testing.T) {
+	chosen, err := choose([]string{"backlog", "neighbours", "relay", "keys"})
+	require.NoError(t, err)
+	var names [][]string
+	for _, group := range groups(chosen) {
+		names = append(names, []string{group[0].name, group[1].name})
+	}
+	require.Equal(t, [][]string{{"keys", "neighbours"}, {"relay", "backlog"}}, names)
+
+	_, err = choose([]string{"dran"})
+	require.ErrorContains(t, err, `no workload is named "dran"`)
+}
