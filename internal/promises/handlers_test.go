@@ -41,7 +41,7 @@ func (r *run) randomSubscriber(random *rand.Rand) subscriber.Config {
 func (r *run) handleOne(ctx context.Context, m *subscriber.Message) error {
 	c := r.start(m)[0]
 	work := func() error {
-		time.Sleep(time.Duration(c.batch%4) * time.Millisecond)
+		r.dawdle(c)
 		return r.perform(ctx, m, c)
 	}
 	if c.batch%5 == 0 && c.action != panics {
@@ -58,7 +58,7 @@ func (r *run) handleOne(ctx context.Context, m *subscriber.Message) error {
 
 func (r *run) handleBatch(ctx context.Context, batch []*subscriber.Message) []error {
 	calls := r.start(batch...)
-	time.Sleep(time.Duration(calls[0].batch%4) * time.Millisecond)
+	r.dawdle(calls[0])
 	errs, broken := make([]error, len(batch)), map[string]bool{}
 	for i, m := range batch {
 		if broken[m.Key] {
@@ -69,6 +69,15 @@ func (r *run) handleBatch(ctx context.Context, batch []*subscriber.Message) []er
 		broken[m.Key] = errs[i] != nil && m.Key != ""
 	}
 	return errs
+}
+
+// dawdle lets calls overlap. Where leases are lost, some outlast their message's next delivery.
+func (r *run) dawdle(c *call) {
+	delay := time.Duration(c.batch%4) * time.Millisecond
+	if r.loseLeases && c.batch%13 == 0 {
+		delay = 100 * time.Millisecond
+	}
+	time.Sleep(delay)
 }
 
 // start records a handler call, and gives each message the next action of its script.

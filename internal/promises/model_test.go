@@ -141,6 +141,7 @@ func (x *model) check() {
 	for _, m := range x.messages {
 		x.checkDelivery(m)
 		x.checkDeduplication(m)
+		x.checkFencing(m)
 		if !x.loseLeases {
 			x.checkAttempts(m)
 		}
@@ -186,6 +187,22 @@ func (x *model) checkDelivery(m *message) {
 	}
 	x.must(ends == 1, "a message ends exactly once: by success, cancel or prune", m)
 	x.must(m.notFound == 0 || m.left().before(m.notFound), "cancel finds what is in the queue", m)
+}
+
+// checkFencing looks at the outcomes that the database took. Each needed the lease,
+// so each call must have begun after the one before it, and have seen its result.
+func (x *model) checkFencing(m *message) {
+	var previous *call
+	for _, c := range m.calls {
+		if c.flushed == 0 || c.outcome == subscriber.Lost || c.outcome == subscriber.Released {
+			continue
+		}
+		if previous != nil {
+			follows := previous.decided < c.batch && (previous.died() || previous.outcome == subscriber.Retried && previous.attempt < c.attempt)
+			x.must(follows, "a subscriber that lost its lease changes nothing", m)
+		}
+		previous = c
+	}
 }
 
 func (x *model) checkOrder(a, b *message) {

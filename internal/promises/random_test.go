@@ -131,7 +131,7 @@ func (r *run) drive(seed uint64) {
 		})
 	}
 	producing.Wait()
-	// The storm goes on for as long as the subscribers have a backlog to lose.
+	// The storm goes on for as long as the subscribers have a backlog.
 	r.await(`SELECT count(*) < 30 FROM `+r.schema+`.messages`, nil)
 	calm()
 	meddling.Wait()
@@ -275,16 +275,26 @@ func (r *run) publish(tx pgx.Tx, batch []*message) error {
 	return err
 }
 
-// cancelOne aims at a message that has not succeeded, as that races with the subscribers.
+// cancelOne aims at a message that is still in the queue, and most of all at one
+// that a subscriber has or is about to have.
 func (r *run) cancelOne(random *rand.Rand) error {
-	var candidates []*message
-	r.at(func(tick) {
+	var candidates, contested []*message
+	r.at(func(now tick) {
 		for _, m := range r.messages {
-			if m.committed != 0 && m.DedupKey == m.ID && m.succeeded() == 0 {
+			if m.committed == 0 || m.DedupKey != m.ID {
+				continue
+			}
+			if m.succeeded() == 0 {
 				candidates = append(candidates, m)
+			}
+			if now-m.committed < 10 || len(m.calls) > 0 && m.calls[len(m.calls)-1].flushed == 0 {
+				contested = append(contested, m)
 			}
 		}
 	})
+	if len(contested) > 0 && random.IntN(4) > 0 {
+		candidates = contested
+	}
 	if len(candidates) == 0 {
 		return nil
 	}
