@@ -186,7 +186,7 @@ func (b *blame) judge(began uint64, batch []Message, outcomes []error) (nStored 
 	b.failures++
 	var freshFailed, failedAgain bool
 	for i, err := range outcomes {
-		switch kindOf(err) { //nolint:exhaustive // The other kinds need no judging.
+		switch kindOf(err) {
 		case unavailable:
 			trouble = err
 			b.retryBy = time.Now().Add(retryAfter(err) + 2*checkInterval)

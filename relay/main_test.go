@@ -179,7 +179,13 @@ func (s *stream) publish(t testing.TB, batch ...relay.Message) {
 	sink, err := natssink.New(natssink.Config{NATS: s.nats, Timeout: patience})
 	require.NoError(t, err)
 	defer sink.Close()
-	require.NoError(t, cmp.Or(sink.Write(t.Context(), batch)...))
+	// A new cluster may not be ready. The stream drops what is repeated.
+	for deadline := time.Now().Add(patience); ; time.Sleep(50 * time.Millisecond) {
+		if err = cmp.Or(sink.Write(t.Context(), batch)...); err == nil || time.Now().After(deadline) {
+			break
+		}
+	}
+	require.NoError(t, err)
 }
 
 func (s *stream) consumer(t *testing.T) *jetstream.ConsumerInfo {

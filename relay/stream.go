@@ -122,7 +122,7 @@ func (s StreamSource) open(r *route) (func(context.Context) error, error) {
 	}
 	s = s.withDefaults()
 	return func(ctx context.Context) error {
-		link := natsconn.NewLink(natsconn.Config[Secret](s.NATS))
+		link := natsconn.NewLink(natsconn.Config[Secret](s.NATS), s.FetchTimeout)
 		defer link.Close()
 		if s.Replay {
 			return s.replay(ctx, r, link)
@@ -138,7 +138,7 @@ func (s StreamSource) Check(ctx context.Context) error {
 	if err := s.Validate(); err != nil {
 		return err
 	}
-	link := natsconn.NewLink(natsconn.Config[Secret](s.NATS))
+	link := natsconn.NewLink(natsconn.Config[Secret](s.NATS), s.FetchTimeout)
 	defer link.Close()
 	conn, err := link.Conn(ctx)
 	if err != nil {

@@ -211,7 +211,7 @@ func replayBatch(ctx context.Context, r *route, stream jetstream.Stream, letters
 		var untried []deadLetter
 		var down error
 		for i, outcome := range outcomes {
-			switch kindOf(outcome) { //nolint:exhaustive // The other kinds are refusals.
+			switch kindOf(outcome) {
 			case stored:
 				for _, sequence := range letters[i].sequences {
 					if err := stream.DeleteMsg(context.WithoutCancel(ctx), sequence); err != nil {

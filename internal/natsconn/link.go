@@ -4,12 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"net"
+	"os"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -17,9 +20,9 @@ import (
 )
 
 const (
-	// A silent peer is given up after pingInterval * (missedPings + 1).
+	// Pings make sure that a live server is never silent for minSilence.
 	pingInterval = time.Second
-	missedPings  = 2
+	minSilence   = 3 * time.Second
 	dialTimeout  = 2 * time.Second
 	// RequestTimeout bounds a call to the JetStream API.
 	RequestTimeout = 3 * time.Second
@@ -34,6 +37,7 @@ const (
 type Link struct {
 	options func() ([]nats.Option, error)
 	servers []string
+	silence time.Duration
 
 	turn       chan struct{} // Held to read or write the fields below.
 	conn       *Conn
@@ -43,9 +47,10 @@ type Link struct {
 	closed     bool
 }
 
-// NewLink returns a link that has not connected yet.
-func NewLink[S Secret](c Config[S]) *Link {
-	return &Link{servers: c.Servers, turn: make(chan struct{}, 1), options: func() ([]nats.Option, error) {
+// NewLink returns a link that has not connected yet. It gives a connection up
+// when nothing has arrived for patience, or for 3 s if that is longer.
+func NewLink[S Secret](c Config[S], patience time.Duration) *Link {
+	return &Link{servers: c.Servers, silence: max(patience, minSilence), turn: make(chan struct{}, 1), options: func() ([]nats.Option, error) {
 		login, err := c.login()
 		options := []nats.Option{login}
 		if c.TLS != nil {
@@ -106,9 +111,9 @@ func (l *Link) dial(ctx context.Context) (*Conn, error) {
 		nats.SetCustomDialer(dialer),
 		nats.SkipHostLookup(),
 		nats.PingInterval(pingInterval),
-		nats.MaxPingsOutstanding(missedPings),
-		// A blocked write holds the lock that the ping timer needs.
-		nats.FlusherTimeout(pingInterval*(missedPings+1)),
+		// On a slow link a pong queues behind the messages, so its absence proves nothing.
+		nats.MaxPingsOutstanding(math.MaxInt),
+		nats.FlusherTimeout(l.silence),
 		nats.ReconnectOnFlusherError(),
 		nats.ClosedHandler(func(*nats.Conn) { close(conn.lost) }),
 		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { conn.noteDenial(err) }),
@@ -119,6 +124,7 @@ func (l *Link) dial(ctx context.Context) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
+	dialer.last.watch(l.silence)
 	if conn.JetStream, err = jetstream.New(conn.Conn, jetstream.WithDefaultTimeout(RequestTimeout)); err != nil {
 		conn.Close()
 		return nil, err
@@ -142,6 +148,7 @@ type dialer struct {
 	ctx   context.Context
 	err   error
 	stops []func() bool
+	last  *watchedConn
 }
 
 func (d *dialer) Dial(network, address string) (net.Conn, error) {
@@ -151,13 +158,33 @@ func (d *dialer) Dial(network, address string) (net.Conn, error) {
 		return nil, err
 	}
 	d.stops = append(d.stops, context.AfterFunc(d.ctx, func() { _ = conn.Close() }))
-	return conn, nil
+	d.last = &watchedConn{Conn: conn}
+	return d.last, nil
 }
 
 func (d *dialer) release() {
 	for _, stop := range d.stops {
 		stop()
 	}
+}
+
+// watchedConn fails a read that lasts too long, once the handshake is over.
+type watchedConn struct {
+	net.Conn
+	limit atomic.Int64
+}
+
+func (c *watchedConn) watch(limit time.Duration) {
+	c.limit.Store(int64(limit))
+	_ = c.SetReadDeadline(time.Now().Add(limit))
+}
+
+func (c *watchedConn) Read(p []byte) (int, error) {
+	limit := time.Duration(c.limit.Load())
+	if limit > 0 {
+		_ = c.SetReadDeadline(time.Now().Add(limit))
+	}
+	return c.Conn.Read(p)
 }
 
 // Conn is one connection, which is never resumed.
@@ -179,6 +206,8 @@ func (c *Conn) LostError() error {
 	err := c.LastError()
 	if err == nil {
 		err = nats.ErrConnectionClosed
+	} else if errors.Is(err, os.ErrDeadlineExceeded) {
+		err = errors.New("the server went silent")
 	}
 	return fmt.Errorf("lost the connection to NATS: %w", err)
 }

@@ -125,7 +125,7 @@ func (r *rig) jetStream(ctx context.Context) (jetstream.JetStream, error) {
 		if err != nil {
 			return nil, err
 		}
-		r.nats, r.link = config.NATS, natsconn.NewLink(natsconn.Config[relay.Secret](config.NATS))
+		r.nats, r.link = config.NATS, natsconn.NewLink(natsconn.Config[relay.Secret](config.NATS), time.Minute)
 		r.later(func() error { r.link.Close(); return nil })
 	}
 	conn, err := r.link.Conn(ctx)

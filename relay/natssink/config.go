@@ -25,8 +25,8 @@ type Config struct {
 	// Window bounds the messages of one write that await their acknowledgement.
 	// The default is 512.
 	Window int
-	// Timeout is how long a write waits for the next acknowledgement. The
-	// default is 3 s.
+	// Timeout is how long a write waits for the next acknowledgement. Raise it if
+	// a message takes longer to cross the network. The default is 3 s.
 	Timeout time.Duration
 
 	// Create makes the stream if it is missing: on file, and refusing new

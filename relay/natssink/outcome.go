@@ -34,7 +34,7 @@ const (
 
 // readReply returns the outcome that a reply stands for. A plain subscriber to
 // the same subject may answer too, and is not heeded.
-func readReply(reply *nats.Msg) (outcome error, fromJetStream bool) { //nolint:staticcheck // The error is the result.
+func readReply(reply *nats.Msg) (outcome error, fromJetStream bool) {
 	// The usual form of a success, recognised without the cost of decoding it.
 	if bytes.HasPrefix(reply.Data, []byte(`{"stream":"`)) && bytes.Contains(reply.Data, []byte(`"seq":`)) &&
 		!bytes.Contains(reply.Data, []byte(`"error"`)) {

@@ -54,7 +54,7 @@ func New(config Config) (*Sink, error) {
 	s := &Sink{
 		config:  config.withDefaults(),
 		subject: subject,
-		link:    natsconn.NewLink(natsconn.Config[relay.Secret](config.NATS)),
+		link:    natsconn.NewLink(natsconn.Config[relay.Secret](config.NATS), config.Timeout),
 		created: map[string]bool{},
 	}
 	if config.Stream != "" {
