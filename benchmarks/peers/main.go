@@ -134,7 +134,7 @@ func run(ctx context.Context, o options, chosen []workload) error {
 	}
 	fmt.Println(page(chosen, fresh))
 	if !o.publishable() {
-		fmt.Fprintln(os.Stderr, "This was a try, so no file was changed.")
+		fmt.Fprintf(os.Stderr, "This was a try at %g times the stated sizes, so no file was changed.\n", o.scale)
 	}
 	return nil
 }

@@ -15,10 +15,7 @@ import (
 )
 
 // river is River with 2,000 workers and its shortest fetch cooldown.
-type river struct {
-	// returning publishes with InsertMany rather than InsertManyFast.
-	returning bool
-}
+type river struct{}
 
 // riverArgs encodes to the same bytes as the other systems' payload.
 type riverArgs struct {
@@ -41,18 +38,14 @@ func riverClient(pool *pgxpool.Pool, cfg riverqueue.Config) (*riverqueue.Client[
 	return riverqueue.NewClient(riverpgxv5.New(pool), &cfg)
 }
 
-func (r river) publisher(pool *pgxpool.Pool) (func(context.Context, []outbox.Message) error, error) {
+func (river) publisher(pool *pgxpool.Pool) (func(context.Context, []outbox.Message) error, error) {
 	client, err := riverClient(pool, riverqueue.Config{})
-	return func(ctx context.Context, batch []outbox.Message) (err error) {
+	return func(ctx context.Context, batch []outbox.Message) error {
 		jobs := make([]riverqueue.InsertManyParams, len(batch))
 		for i, m := range batch {
 			jobs[i].Args = riverArgs{m.ID, rig.Padding}
 		}
-		if r.returning {
-			_, err = client.InsertMany(ctx, jobs)
-		} else {
-			_, err = client.InsertManyFast(ctx, jobs)
-		}
+		_, err := client.InsertManyFast(ctx, jobs)
 		return err
 	}, err
 }

@@ -115,7 +115,6 @@ func workloads() []workload {
 			{title: "Relay 200,000 into JetStream", metric: rate, postern: relayed, beside: []comparison{
 				{riverLabel, rival("relay, River", relayHandler{river{}}.measure), 2.5},
 				{queueLabel, rival("relay, Watermill queue", relayHandler{queueSchema}.measure), 2.5},
-				{offsetsLabel, rival("relay, Watermill offsets", relayHandler{offsetsSchema}.measure), 2.5},
 				{"JetStream with no database", bound("relay, JetStream alone", jetStreamAlone), 0.5},
 			}},
 		}},
@@ -130,7 +129,6 @@ func workloads() []workload {
 		{name: "publish", title: "Publish 200,000 messages in batches", rows: []row{
 			{title: "Publish in batches", metric: rate, postern: ours("publish", batchPublish{postern{}}.measure), beside: []comparison{
 				{"River, InsertManyFast", rival("publish, River InsertManyFast", batchPublish{river{}}.measure), 1.5},
-				{"River, InsertMany", rival("publish, River InsertMany", batchPublish{river{returning: true}}.measure), 1.5},
 				{queueLabel, rival("publish, Watermill queue", batchPublish{queueSchema}.measure), 0},
 			}},
 		}},
