@@ -207,6 +207,8 @@ func (r *run) randomMessage(random *rand.Rand, transaction, position int) *messa
 		}
 	} else if random.IntN(150) == 0 {
 		m.script = []action{pause}
+	} else if random.IntN(2) == 0 {
+		m.script = []action{succeed, fail, fail} // a success without its lease must not undo these
 	}
 	return m
 }
