@@ -12,13 +12,18 @@ import (
 )
 
 const (
-	// callTimeout bounds a database call that moves no payloads.
-	callTimeout = 10 * time.Second
+	minCallTimeout, maxCallTimeout = 3 * time.Second, 10 * time.Second
 	// parkingScan is how many rows a claim looks at while keys block the way.
 	parkingScan = 5000
 	// parkAfter is how long the cursor waits behind another subscriber's keys before it parks their rows.
 	parkAfter = 200 * time.Millisecond
 )
+
+// callTimeout bounds a database call that moves no payloads. It follows the lease,
+// so that a connection that went silent costs about as much time as a crash.
+func (e *engine) callTimeout() time.Duration {
+	return min(max(e.cfg.Lease, minCallTimeout), maxCallTimeout)
+}
 
 // claimer takes leases. Its fields belong to one goroutine.
 type claimer struct {
@@ -71,7 +76,7 @@ func (c *claimer) claim() error {
 		}
 	}
 	req := c.request()
-	ctx, cancel := context.WithTimeout(c.dbCtx, max(c.cfg.Lease, callTimeout))
+	ctx, cancel := context.WithTimeout(c.dbCtx, max(c.cfg.Lease, minCallTimeout))
 	defer cancel()
 	asked := time.Now()
 	claimed, err := c.queue.Claim(ctx, req)

@@ -144,7 +144,7 @@ func sleep(ctx context.Context, d time.Duration) bool {
 // awaitSchema waits for the database, and returns an error only about the schema.
 func (e *engine) awaitSchema(ctx context.Context, db *store.DB) error {
 	for retry := (backoff{}); ; {
-		brief, cancel := context.WithTimeout(ctx, callTimeout)
+		brief, cancel := context.WithTimeout(ctx, e.callTimeout())
 		err := db.Ready(brief)
 		cancel()
 		switch {

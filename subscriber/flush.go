@@ -131,7 +131,7 @@ func (e *engine) awaitFlush(ctx context.Context) []*delivery {
 
 // flush stores outcomes, successes first. left holds those to try again.
 func (e *engine) flush(ctx context.Context, batch []*delivery) (left, stored []*delivery, err error) {
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	ctx, cancel := context.WithTimeout(ctx, e.callTimeout())
 	defer cancel()
 	slices.SortFunc(batch, func(a, b *delivery) int { return cmp.Compare(a.seq, b.seq) })
 	acks := make([]*delivery, 0, len(batch))

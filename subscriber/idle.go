@@ -64,7 +64,7 @@ func (c *claimer) idle(ctx context.Context) (drained bool, err error) {
 			return false, nil
 		}
 		asked := time.Now()
-		brief, cancel := context.WithTimeout(c.dbCtx, callTimeout)
+		brief, cancel := context.WithTimeout(c.dbCtx, c.callTimeout())
 		stop := context.AfterFunc(ctx, cancel)
 		glance, err := c.queue.Peek(brief)
 		stop()

@@ -2,11 +2,14 @@ package subscriber_test
 
 import (
 	"context"
+	"net"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/require"
 
@@ -63,6 +66,22 @@ func TestStopDoesNotWaitForADatabaseThatIsDown(t *testing.T) {
 	require.NoError(t, server.Stop(t.Context()))
 	close(held.opened)
 	require.ErrorIs(t, s.stop(), subscriber.ErrShutdownTimeout)
+}
+
+func TestConnectionsThatStaySilentAreLeftBehind(t *testing.T) {
+	r := newRig(t)
+	r.publish("", "a")
+	var opened atomic.Int32
+	pool := testenv.Connect(t, testenv.URL(t), func(cfg *pgxpool.Config) {
+		cfg.MaxConns, cfg.ConnConfig.ConnectTimeout = 1, never
+		cfg.ConnConfig.AfterNetConnect = func(_ context.Context, _ *pgconn.Config, conn net.Conn) (net.Conn, error) {
+			c := &mutable{Conn: conn}
+			c.muted.Store(opened.Add(1) <= 3) // enough to fill the pool and the reserve
+			return c, nil
+		}
+	})
+	s := r.startOn(r.broker(pool, ""), subscriber.Config{Handler: succeed, Lease: 3 * time.Second, Drain: true})
+	require.Equal(t, []string{"a"}, s.await(subscriber.Succeeded, 1))
 }
 
 func TestUnloggedQueueGoesOnAfterACrash(t *testing.T) {

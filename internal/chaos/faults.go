@@ -35,6 +35,9 @@ func subscribers(r *rig) []*process { return r.subscribers }
 func toPostgres(r *rig) network     { return r.db.network }
 func toNATS(r *rig) network         { return r.nats.network }
 
+// consumersToPostgres leaves out the publishers, whose timeouts are the application's own.
+func consumersToPostgres(r *rig) network { return r.db.network[:2*replicas] }
+
 var allFaults = []fault{
 	{"relay-sigkill", theRelays, endProcesses(relays, syscall.SIGKILL)},
 	{"relay-sigterm", theRelays, endProcesses(relays, syscall.SIGTERM)},
@@ -53,6 +56,7 @@ var allFaults = []fault{
 	{"postgres-link-slow", thePostgresNetwork, onLinks(toPostgres, slowLinks)},
 	{"postgres-link-silent", thePostgresNetwork, onLinks(toPostgres, silenceLinks)},
 	{"postgres-replies-lost", thePostgresNetwork, onLinks(toPostgres, loseReplies)},
+	{"postgres-connections-orphaned", thePostgresNetwork, onLinks(consumersToPostgres, orphanConnections)},
 	{"nats-restart", theNATS, restartNATS},
 	{"nats-leader-killed", theNATS, killLeader},
 	{"nats-stream-full", theNATS, fillStream},
@@ -60,6 +64,7 @@ var allFaults = []fault{
 	{"nats-link-slow", theNATSNetwork, onLinks(toNATS, slowLinks)},
 	{"nats-link-silent", theNATSNetwork, onLinks(toNATS, silenceLinks)},
 	{"nats-replies-lost", theNATSNetwork, onLinks(toNATS, loseReplies)},
+	{"nats-connections-orphaned", theNATSNetwork, onLinks(toNATS, orphanConnections)},
 }
 
 // victims picks all, or one so that the others take its work over.

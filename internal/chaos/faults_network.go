@@ -43,16 +43,25 @@ func slowLinks(ctx context.Context, links []*link, d time.Duration) error {
 }
 
 func silenceLinks(ctx context.Context, links []*link, d time.Duration) error {
-	return drop(ctx, links, d, true)
+	drop(ctx, links, d, true)
+	return cutLinks(ctx, links, 0)
 }
 
 // loseReplies lets commits and publishes through, but not the news of them.
 func loseReplies(ctx context.Context, links []*link, d time.Duration) error {
-	return drop(ctx, links, d, false)
+	drop(ctx, links, d, false)
+	return cutLinks(ctx, links, 0)
 }
 
-// drop swallows traffic with no sign to either end, and in the end resets the connections.
-func drop(ctx context.Context, links []*link, d time.Duration, requestsToo bool) error {
+// orphanConnections leaves connections silent for ever while new ones work, as when a
+// host vanishes or a firewall forgets them. Only a client's own timeouts end that.
+func orphanConnections(ctx context.Context, links []*link, d time.Duration) error {
+	drop(ctx, links, d, true)
+	return nil
+}
+
+// drop swallows traffic with no sign to either end. A connection that loses any stays silent.
+func drop(ctx context.Context, links []*link, d time.Duration, requestsToo bool) {
 	set := func(dropping bool) {
 		for _, l := range links {
 			l.requests.dropping.Store(dropping && requestsToo)
@@ -62,5 +71,4 @@ func drop(ctx context.Context, links []*link, d time.Duration, requestsToo bool)
 	set(true)
 	pause(ctx, d)
 	set(false)
-	return cutLinks(ctx, links, 0)
 }

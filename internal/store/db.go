@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
@@ -39,6 +40,9 @@ type DB struct {
 	users         int
 	reserve       *pgxpool.Pool
 	distrustUntil time.Time
+
+	// reserveCalls counts the calls under way on the reserve's connections.
+	reserveCalls atomic.Int32
 }
 
 // NewDB does not connect.
@@ -134,6 +138,14 @@ func (db *DB) acquire(ctx context.Context) (*pgxpool.Pool, *pgxpool.Conn, error)
 	}
 	reserve := db.reservePool()
 	conn, err := reserve.Acquire(ctx)
+	for err != nil && ctx.Err() == nil && reserve != db.reservePool() {
+		reserve = db.reservePool()
+		conn, err = reserve.Acquire(ctx)
+	}
+	if errors.Is(err, context.DeadlineExceeded) && db.reserveCalls.Load() < reserveConns {
+		// No call has the missing connections, so they hang in opening or closing.
+		db.distrust(reserve, err)
+	}
 	if err != nil && db.pool.Stat().IdleConns() > 0 && ctx.Err() == nil {
 		// The server may be out of connections while the pool has some.
 		if conn, poolErr := db.pool.Acquire(ctx); poolErr == nil {
@@ -149,13 +161,21 @@ func (db *DB) distrust(pool *pgxpool.Pool, err error) {
 	if !readOnly && !errors.Is(err, context.DeadlineExceeded) {
 		return
 	}
-	if readOnly || pool != db.pool {
+	if readOnly {
 		pool.Reset()
 	}
+	db.mu.Lock()
+	defer db.mu.Unlock()
 	if pool == db.pool {
-		db.mu.Lock()
-		defer db.mu.Unlock()
 		db.distrustUntil = time.Now().Add(poolDistrust)
+	}
+	if !readOnly && db.users > 0 && (pool == db.pool || pool == db.reserve) {
+		// A silent connection keeps its place in a pool for the 15 s that pgx takes
+		// to close it, so a reset would leave the reserve without room.
+		if fresh, err := pgxpool.NewWithConfig(context.Background(), db.reserve.Config()); err == nil {
+			go db.reserve.Close()
+			db.reserve = fresh
+		}
 	}
 }
 
@@ -167,6 +187,10 @@ func (db *DB) run(ctx context.Context, batch *pgconn.Batch, read func(int, *pgco
 	}
 	// A connection left in a failed transaction is closed on release.
 	defer conn.Release()
+	if pool != db.pool {
+		db.reserveCalls.Add(1)
+		defer db.reserveCalls.Add(-1)
+	}
 	results := conn.Conn().PgConn().ExecBatch(ctx, batch)
 	var readErr error
 	for i := 0; results.NextResult(); i++ {
