@@ -96,8 +96,8 @@ const (
 	parkedSQL = `SELECT q.queue, g.*, 1::float8 FROM unnest($1::text[]) AS q(queue), LATERAL (` + groupSQL + ` FROM (
 		` + rowSQL + ` WHERE m.queue = q.queue AND m.parked ORDER BY m.key, m.seq LIMIT $2::integer) r GROUP BY r.state) g`
 	inLeasesSQL = `SELECT q.queue, g.*, 1::float8 FROM unnest($1::text[]) AS q(queue), LATERAL (` + groupSQL + ` FROM (
-		SELECT m.seq, 'leased' AS state, m.created_at AS since FROM @table@ m WHERE m.queue = q.queue AND m.seq = ANY (ARRAY(
-			SELECT unnest(l.seqs) FROM @schema@.leases l WHERE l.queue = q.queue AND l.expires_at > now() LIMIT $2::integer))
+		SELECT m.seq, 'leased' AS state, m.created_at AS since FROM @schema@.leases l, @schema@._rows(q.queue, l.seqs) m
+		WHERE l.queue = q.queue AND l.expires_at > now() LIMIT $2::integer
 		) r GROUP BY r.state) g`
 )
 

@@ -33,10 +33,11 @@ const (
 	listBatch   = 100
 	exhumeBytes = 32 << 20
 
-	// The addition keeps the planner from reading the whole queue to avoid a sort.
+	// A probe per seq, as "seq = ANY (...)" may be planned as a filter on the whole queue.
 	describeDeadSQL = `SELECT seq, id, coalesce(subject, queue), coalesce(key, ''), headers, octet_length(payload), error,
 			attempts, holds_key, created_at, died_at, CASE WHEN $3::boolean THEN payload END
-		FROM @schema@.dead_letters WHERE queue = $1::text AND seq = ANY ($2::bigint[]) ORDER BY seq + 0`
+		FROM unnest($2::bigint[]) WITH ORDINALITY AS s(wanted, n),
+			LATERAL (SELECT * FROM @schema@.dead_letters WHERE queue = $1::text AND seq = s.wanted OFFSET 0) d ORDER BY s.n`
 	exhumeSQL = `SELECT @schema@._exhume($1::text, $2::bigint[], $3::boolean)`
 )
 
