@@ -1,0 +1,112 @@
+// Package dashboard serves one page on which an operator can watch queues and
+// routes, read the doctor's findings, pause a queue, and read and redrive dead
+// letters. The page loads nothing from elsewhere.
+//
+// To mount it under a path, keep the final slash:
+//
+//	mux.Handle("/postern/", http.StripPrefix("/postern", handler))
+package dashboard
+
+import (
+	"context"
+	"embed"
+	"errors"
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/postern-outbox/postern/broker"
+	"github.com/postern-outbox/postern/broker/doctor"
+	"github.com/postern-outbox/postern/internal/fresh"
+)
+
+// Config says what a dashboard shows, and to whom. With neither Token nor Hosts it
+// answers only clients on the same machine.
+type Config struct {
+	Outboxes []Outbox
+	// Routes, if set, returns a relay's routes. It is called every two seconds for each viewer.
+	Routes func() []Route
+
+	// Token, if set, is asked of every viewer. It needs 16 characters or more.
+	Token string
+	// Hosts lists the names under which the dashboard is reached, besides
+	// localhost. Without a Token, whoever reaches it under one of them is trusted,
+	// so put the application's own authentication in front.
+	Hosts []string
+	// ReadOnly refuses pausing, resuming and redriving. Payloads can still be read.
+	ReadOnly bool
+}
+
+// Outbox is a schema in a database.
+type Outbox struct {
+	// Name tells the viewer which outbox this is.
+	Name string
+	Pool *pgxpool.Pool
+	// Schema and ListenURL are as in [broker.Config].
+	Schema, ListenURL string
+}
+
+// Route is the state of a relay's route, as in relay.RouteStatus.
+type Route struct {
+	Name         string    `json:"name"`
+	State        string    `json:"state"`
+	Reason       string    `json:"reason"`
+	Since        time.Time `json:"since"`
+	Delivered    int64     `json:"delivered"`
+	Retried      int64     `json:"retried"`
+	DeadLettered int64     `json:"dead_lettered"`
+}
+
+// However many are watching, the database is asked no more often than this.
+const (
+	statusMaxAge   = time.Second
+	findingsMaxAge = 10 * time.Second
+)
+
+//go:embed static
+var static embed.FS
+
+type dashboard struct {
+	Config
+	outboxes []*outbox
+}
+
+type outbox struct {
+	broker   *broker.Broker
+	status   *fresh.Value[broker.Status]
+	findings *fresh.Value[[]doctor.Finding]
+}
+
+// New checks cfg and does not connect.
+func New(cfg Config) (http.Handler, error) {
+	if len(cfg.Outboxes) == 0 && cfg.Routes == nil {
+		return nil, errors.New("dashboard: there is nothing to show; set Outboxes or Routes")
+	}
+	g, err := newGuard(cfg)
+	if err != nil {
+		return nil, fmt.Errorf("dashboard: %w", err)
+	}
+	d := &dashboard{Config: cfg}
+	for _, o := range cfg.Outboxes {
+		b, err := broker.New(o.Pool, broker.Config{Schema: o.Schema, ListenURL: o.ListenURL})
+		if err != nil {
+			return nil, fmt.Errorf("dashboard: %w", err)
+		}
+		d.outboxes = append(d.outboxes, &outbox{
+			broker: b,
+			status: fresh.New(statusMaxAge, func(ctx context.Context) (broker.Status, error) { return b.Status(ctx) }),
+			findings: fresh.New(findingsMaxAge, func(ctx context.Context) ([]doctor.Finding, error) {
+				return doctor.Run(ctx, o.Pool, doctor.Config{Schema: o.Schema, ListenURL: o.ListenURL})
+			}),
+		})
+	}
+
+	mux := http.NewServeMux()
+	for path, file := range map[string]string{"/{$}": "index.html", "/app.js": "app.js", "/style.css": "style.css", "/icon.svg": "icon.svg"} {
+		mux.HandleFunc("GET "+path, func(w http.ResponseWriter, r *http.Request) { http.ServeFileFS(w, r, static, "static/"+file) })
+	}
+	mux.Handle("/api/", g.api(d.api()))
+	return g.page(mux), nil
+}
