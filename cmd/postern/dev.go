@@ -13,12 +13,12 @@ import (
 )
 
 func newDevCommand(a *app) *cobra.Command {
-	var postgresPort, natsPort uint16
+	var postgresPort, natsPort, dashboardPort uint16
 	cmd := &cobra.Command{
 		Use:   "dev",
 		Short: "Run a private PostgreSQL and NATS to try things on",
-		Long: `Run a private, migrated PostgreSQL and a NATS server with JetStream, on loopback,
-until interrupted. Their data is then deleted.
+		Long: `Run a private, migrated PostgreSQL, a NATS server with JetStream and the dashboard,
+on loopback, until interrupted. Their data is then deleted.
 
 It uses the installed PostgreSQL, or the one in $POSTERN_PG_BIN, and downloads
 one if there is none.`,
@@ -32,13 +32,19 @@ one if there is none.`,
 				return err
 			}
 			defer func() { err = errors.Join(err, box.close()) }()
-			fmt.Fprintf(cmd.OutOrStdout(), devGreeting, box.postgres.Version(), box.postgres.URL(), box.nats.URL(), a.commandLine())
+			page, stop, err := a.serveDashboard(dashboardFlags{address: fmt.Sprint("127.0.0.1:", dashboardPort)}, box.pool, "")
+			if err != nil {
+				return err
+			}
+			defer stop()
+			fmt.Fprintf(cmd.OutOrStdout(), devGreeting, box.postgres.Version(), box.postgres.URL(), box.nats.URL(), a.commandLine(), page)
 			<-ctx.Done()
 			return nil
 		},
 	}
 	cmd.Flags().Uint16Var(&postgresPort, "postgres-port", 0, "`port` for PostgreSQL (default a free one)")
 	cmd.Flags().Uint16Var(&natsPort, "nats-port", 0, "`port` for NATS (default a free one)")
+	cmd.Flags().Uint16Var(&dashboardPort, "dashboard-port", 0, "`port` for the dashboard (default a free one)")
 	return cmd
 }
 
@@ -53,6 +59,7 @@ const devGreeting = `PostgreSQL %[1]d and NATS are running, and the schema is mi
   %[4]s relay --from orders --to "$NATS_URL/ORDERS?create=true" --drain
   psql "$POSTERN_DATABASE_URL"
 
+The dashboard is at %[5]s
 Ctrl-C stops both servers and deletes their data.
 `
 

@@ -25,6 +25,7 @@ type relayCommand struct {
 	// Each is also a key at the top of the configuration file.
 	process         *pflag.FlagSet
 	shutdownTimeout time.Duration
+	monitor         relayMonitor
 }
 
 func newRelayCommand(a *app) *cobra.Command {
@@ -49,6 +50,7 @@ A sink's settings are the parameters of its URL: see docs/relay.md.`,
 	}
 	c.process = pflag.NewFlagSet("process", pflag.ContinueOnError)
 	c.process.Var(relayconfig.Duration(&c.shutdownTimeout, time.Millisecond), "shutdown-timeout", "how long to finish writes after SIGTERM")
+	c.monitor.addFlags(c.process)
 
 	flags := cmd.Flags()
 	flags.SortFlags = false
@@ -90,7 +92,8 @@ func (c *relayCommand) run(cmd *cobra.Command) error {
 	if err := wired.addAll(settings); err != nil {
 		return usageError{err}
 	}
-	r, err := relay.New(relay.Config{Routes: wired.routes, Drain: c.drain, ShutdownTimeout: c.shutdownTimeout, Logger: c.log})
+	defer c.monitor.close()
+	r, err := c.monitor.newRelay(relay.Config{Routes: wired.routes, Drain: c.drain, ShutdownTimeout: c.shutdownTimeout, Logger: c.log}, wired.databases)
 	if err != nil {
 		return usageError{err}
 	}
@@ -99,6 +102,9 @@ func (c *relayCommand) run(cmd *cobra.Command) error {
 			return err
 		}
 		return wired.probe(cmd.Context(), cmd.OutOrStdout())
+	}
+	if err := c.monitor.listen(c.app); err != nil {
+		return err
 	}
 	ctx, cancel := context.WithCancel(cmd.Context())
 	defer cancel()

@@ -40,6 +40,15 @@ success, 1 for failure and 2 for wrong usage.`,
 		newRelayCommand(a),
 		newBenchCommand(a),
 		newPublishCommand(a),
+		newStatusCommand(a),
+		newDoctorCommand(a),
+		newUICommand(a),
+		newDeadCommand(a),
+		newPauseCommand(a),
+		newResumeCommand(a),
+		newPurgeCommand(a),
+		newBindCommand(a),
+		newUnbindCommand(a),
 	)
 	addCompletion(root)
 	requireSubcommands(root)

@@ -1,0 +1,84 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"text/tabwriter"
+
+	"github.com/spf13/cobra"
+
+	"github.com/postern-outbox/postern/broker"
+)
+
+func newBindCommand(a *app) *cobra.Command {
+	var (
+		binding broker.Binding
+		asJSON  bool
+	)
+	cmd := &cobra.Command{
+		Use:   "bind [FROM TO]",
+		Short: "Copy what is published to one queue into another, or list the bindings",
+		Long: `Copy what is published to one queue into another from now on, in the publishing
+transaction. Each queue has its own order, retries and dead letters. Bindings do
+not chain. Without arguments, list the bindings.`,
+		Example: "  postern bind orders audit\n  postern bind orders billing --subject 'order.*.paid' --move\n  postern bind",
+		Args: func(cmd *cobra.Command, args []string) error {
+			if len(args) != 2 && (len(args) != 0 || cmd.Flags().Changed("subject") || binding.Move) {
+				return errors.New("name two queues, FROM and TO")
+			}
+			return nil
+		},
+		ValidArgsFunction: a.completeQueues,
+		RunE: a.withBroker(func(cmd *cobra.Command, args []string, b *broker.Broker) error {
+			if len(args) == 2 {
+				binding.From, binding.To = args[0], args[1]
+				if err := b.Bind(cmd.Context(), binding); err != nil {
+					return err
+				}
+			}
+			bindings, err := b.Bindings(cmd.Context())
+			if err != nil {
+				return err
+			}
+			return printBindings(cmd.OutOrStdout(), bindings, asJSON)
+		}),
+	}
+	cmd.Flags().StringVar(&binding.Subject, "subject", "", "only subjects that match this `pattern`: * is one token, a final > the rest")
+	cmd.Flags().BoolVar(&binding.Move, "move", false, "leave no copy in FROM")
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	return cmd
+}
+
+func printBindings(out io.Writer, bindings []broker.Binding, asJSON bool) error {
+	if asJSON {
+		type row struct {
+			From    string `json:"from"`
+			To      string `json:"to"`
+			Subject string `json:"subject"`
+			Move    bool   `json:"move"`
+		}
+		rows := []row{}
+		for _, binding := range bindings {
+			rows = append(rows, row(binding))
+		}
+		return printJSON(out, rows)
+	}
+	if len(bindings) == 0 {
+		_, err := fmt.Fprintln(out, "There are no bindings.")
+		return err
+	}
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "FROM\tTO\tSUBJECT\tMODE")
+	for _, binding := range bindings {
+		subject, mode := visible(binding.Subject), "copy"
+		if subject == "" {
+			subject = "(any subject)"
+		}
+		if binding.Move {
+			mode = "move"
+		}
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", visible(binding.From), visible(binding.To), subject, mode)
+	}
+	return table.Flush()
+}
