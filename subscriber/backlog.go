@@ -189,6 +189,7 @@ func (e *engine) start(d *delivery) *delivery {
 	d.state, d.inHandler = stateRunning, true
 	e.queued--
 	e.running++
+	e.started++
 	if d.suspect {
 		d.onTrial = true
 		e.onTrial++

@@ -37,8 +37,9 @@ type claimer struct {
 	foundAt      time.Time // when a claim last leased something
 	blockedSince time.Time
 	impatient    bool
-	lookAheadAt  time.Time
-	toldPaused   bool
+	// parkingOwed is how long claims must park before one may look ahead again.
+	parkingOwed time.Duration
+	toldPaused  bool
 }
 
 // run returns when ctx ends or the queue is drained, and with an error only about the schema.
@@ -106,10 +107,10 @@ func (c *claimer) claim() error {
 	}
 	clear(claimed.Rows) // lets go of the payloads
 	if c.last = claimed; req.LookAhead {
-		c.lookAheadAt = time.Now().Add(2 * took) // leaves most of the time to parking
-		c.last.Parking = true
+		c.parkingOwed, c.last.Parking, c.leased = 2*took, true, 0
 		return err
 	}
+	c.parkingOwed = max(c.parkingOwed-took, 0)
 	// Another subscriber that works through a key moves the cursor on. One that does not is in the way.
 	if !claimed.Blocked || claimed.Advanced || c.blockedSince.IsZero() {
 		c.blockedSince = asked
@@ -129,7 +130,7 @@ func (c *claimer) request() store.Request {
 	if c.last.Parking && c.leased < req.Count || c.impatient {
 		req.Scan = max(req.Count, parkingScan)
 		// Parking a long backlog takes a while, but reading past it is quick.
-		if req.LookAhead = c.last.Parking && c.last.More && time.Now().After(c.lookAheadAt); req.LookAhead {
+		if req.LookAhead = c.last.Parking && c.last.More && c.parkingOwed == 0; req.LookAhead {
 			req.Scan = req.Count
 		}
 	}

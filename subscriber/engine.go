@@ -55,7 +55,7 @@ func (s signal) send() {
 }
 
 // Run is the engine behind the Subscribe method of a broker, which is how
-// applications run a subscriber. Its parameters are internal, and may change.
+// applications run a subscriber. Only a broker can supply db and listener.
 func Run(ctx context.Context, db *store.DB, listener *wake.Listener, cfg Config) error {
 	if err := cfg.Validate(); err != nil {
 		return err
@@ -95,6 +95,7 @@ func Run(ctx context.Context, db *store.DB, listener *wake.Listener, cfg Config)
 	keepCtx, dismissKeepers := context.WithCancel(dbCtx)
 	keepers.Go(func() { e.flushLoop(keepCtx) })
 	keepers.Go(func() { e.renewLoop(keepCtx) })
+	keepers.Go(func() { e.shareLoop(keepCtx) })
 
 	// Workers stop at once, even if the claimer is in the middle of a call.
 	context.AfterFunc(ctx, e.beginShutdown)

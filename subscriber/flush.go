@@ -15,6 +15,8 @@ type flushState struct {
 	finishedSince time.Time
 	// urgent means that something waits for one of them to be stored.
 	urgent bool
+	// locked counts the unstored outcomes that wait for another transaction's lock, and hold up nothing else.
+	locked int
 }
 
 const (
@@ -78,6 +80,7 @@ func (e *engine) flushLoop(ctx context.Context) {
 		if err != nil {
 			e.finished, e.urgent = append(left, e.finished...), true
 		} else if len(left) > 0 {
+			e.locked += len(left)
 			time.AfterFunc(lockedRetry, func() { e.requeue(left) })
 		}
 		e.wakeWorkers.Signal()
@@ -97,6 +100,7 @@ func (e *engine) requeue(locked []*delivery) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.urgent = true
+	e.locked -= len(locked)
 	for _, d := range locked {
 		e.addFinished(d)
 	}

@@ -40,7 +40,6 @@ type delivery struct {
 	suspect bool // it may be what kills the process, so it runs on trial
 	alone   bool // its trial is not shared
 	onTrial bool
-	probe   bool // its outcome decides whether a pause ends
 	// mayBeGone means that a missing row does not prove the lease lost: the
 	// handler's transaction or an unanswered flush may have removed it.
 	mayBeGone bool
@@ -88,7 +87,7 @@ func (e *engine) admit(token int64, rows []store.Row, asked time.Time) {
 		row, d := &rows[i], &l.deliveries[i]
 		*d = delivery{
 			lease: l, seq: row.Seq, attempt: row.Attempts + 1, bytes: int64(len(row.Payload)),
-			suspect: row.Crashes >= suspectAfter, alone: row.Crashes > suspectAfter, probe: e.probing,
+			suspect: row.Crashes >= suspectAfter, alone: row.Crashes > suspectAfter,
 			msg: &Message{
 				ID: row.ID, Queue: e.cfg.Queue, Subject: cmp.Or(row.Subject, e.cfg.Queue), Key: row.Key, Headers: row.Headers,
 				Payload: row.Payload, PublishedAt: row.CreatedAt, Attempt: row.Attempts + 1, held: d,
@@ -99,8 +98,11 @@ func (e *engine) admit(token int64, rows []store.Row, asked time.Time) {
 		}
 		e.heldBytes += d.bytes
 		d.lane = e.joinLane(row.Key)
+		if e.probing {
+			e.probe = d
+		}
 		switch {
-		case e.stopping || e.paused && !d.probe || d.lane != nil && d.lane.broken:
+		case e.stopping || e.paused && d != e.probe || d.lane != nil && d.lane.broken:
 			e.leaveQueue(d, released)
 		case row.Contested:
 			e.leaveQueue(d, verdict{outcome: Released, delay: contestedDelay})

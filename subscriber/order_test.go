@@ -84,7 +84,7 @@ func TestKeyStaysBlockedThroughItsBackoff(t *testing.T) {
 	r.until(`SELECT count(*) = 3 AND bool_and(parked) FROM @schema@.messages`)
 	require.Equal(t, []string{"head", "other"}, calls.list())
 
-	r.exec(`UPDATE @schema@.waiting_keys SET due_at = now()`)
+	r.exec(`UPDATE @schema@.waiting_keys SET due_at = (SELECT @schema@._take_turn('jobs'))`)
 	r.until(`SELECT NOT EXISTS (SELECT FROM @schema@.messages) AND NOT EXISTS (SELECT FROM @schema@.waiting_keys)`)
 	require.Equal(t, []string{"head", "other", "head", "second", "third"}, calls.list())
 }

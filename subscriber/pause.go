@@ -12,7 +12,9 @@ import (
 type pauseState struct {
 	paused bool
 	// probing is set while the claim for a probe is under way.
-	probing    bool
+	probing bool
+	// probe is the last message leased during the pause. Its outcome decides whether the pause ends.
+	probe      *delivery
 	probeAt    time.Time
 	probeDelay backoff
 	pauseCause error
@@ -23,7 +25,7 @@ func (e *engine) considerPause(d *delivery, v verdict) {
 	switch {
 	case v.pause:
 		delay := v.delay
-		if !e.paused || d.probe {
+		if !e.paused || d == e.probe {
 			delay = max(delay, e.probeDelay.next())
 		}
 		if at := time.Now().Add(delay); at.After(e.probeAt) {
@@ -34,7 +36,7 @@ func (e *engine) considerPause(d *delivery, v verdict) {
 			e.paused = true
 			e.releaseQueued(func(*delivery) bool { return true })
 		}
-	case d.probe && e.paused && (v.err != nil || v.outcome == Succeeded):
+	case d == e.probe && (v.err != nil || v.outcome == Succeeded):
 		e.pauseState = pauseState{}
 	default:
 		return

@@ -19,6 +19,7 @@ type claimState struct {
 	keysWait bool
 
 	busyWorkers   int
+	started       int // messages, since shareSurplus last ran
 	batchTimerSet bool
 	// perMessage is a moving average of the handler's time, and zero before the first call.
 	perMessage time.Duration
@@ -29,6 +30,8 @@ const (
 	prefetchTime = 250 * time.Millisecond
 	// starveAfter is how long workers may idle behind a few slow keys before other keys are looked for.
 	starveAfter = 200 * time.Millisecond
+	// shareEvery is how often a subscriber checks that it holds no more than it will soon handle.
+	shareEvery = time.Second
 )
 
 func (e *engine) timeHandler(took time.Duration, messages int) {
@@ -66,14 +69,18 @@ func (e *engine) leaseSize() int {
 // hasRoom reports whether another lease should be taken. What waits in slow lanes counts only as bytes.
 func (e *engine) hasRoom() bool {
 	if e.paused {
-		return e.queued == 0 && e.running == 0 && e.unstored == 0
+		return e.unstored == e.locked && (e.probe == nil || e.probe.state >= stateUnstored)
 	}
 	prefetch, sidelined := e.prefetch(), 0
 	for _, l := range e.slowLanes {
 		sidelined += len(l.waiting)
 	}
+	available := e.queued - sidelined
+	if e.onTrial > 0 {
+		available -= len(e.suspects)
+	}
 	limit := 2*max(prefetch, maxAdaptiveLease) + e.cfg.Workers*e.cfg.BatchSize + 2*e.cfg.FlushSize
-	return e.queued-sidelined < prefetch && e.held-sidelined < limit && !e.bytesAreFull()
+	return available < prefetch && e.held-sidelined < limit && !e.bytesAreFull()
 }
 
 // bytesAreFull leaves a lease at least a third of the memory, so that claims do not dwindle.
@@ -130,5 +137,30 @@ func (e *engine) sidelineSlowKeys() {
 			e.stall(l)
 			l.slow, e.slowLanes = true, append(e.slowLanes, l)
 		}
+	}
+}
+
+func (e *engine) shareLoop(ctx context.Context) {
+	for e.cfg.LeaseSize == 0 && sleep(ctx, shareEvery) {
+		e.mu.Lock()
+		e.shareSurplus()
+		e.started = 0
+		e.mu.Unlock()
+	}
+}
+
+// shareSurplus releases what an adaptive lease took before the handler turned
+// slow, so that other subscribers can have it.
+func (e *engine) shareSurplus() {
+	if e.busyWorkers < e.cfg.Workers || len(e.ready) <= 10*e.started || time.Since(e.readySince) < shareEvery {
+		return
+	}
+	e.perMessage = max(e.perMessage, shareEvery*time.Duration(e.cfg.Workers)/time.Duration(max(e.started, 1)))
+	if keep := e.prefetch() + e.cfg.Workers*e.cfg.BatchSize; len(e.ready) > 2*keep {
+		surplus := map[*delivery]bool{}
+		for _, d := range e.ready[keep:] {
+			surplus[d] = true
+		}
+		e.releaseQueued(func(d *delivery) bool { return surplus[d] })
 	}
 }

@@ -86,7 +86,7 @@ func (w *worker) next() (began time.Time, ok bool) {
 
 func (e *engine) mayStart(now time.Time) bool {
 	switch {
-	case e.unstored >= 2*e.cfg.FlushSize-1:
+	case e.unstored-e.locked >= 2*e.cfg.FlushSize-1:
 		return false
 	case e.trialIsDue(), e.runnable >= e.cfg.BatchSize:
 		return true
@@ -209,6 +209,9 @@ func (w *worker) context() (context.Context, context.CancelFunc) {
 func (w *worker) finish(took time.Duration) {
 	w.busyWorkers--
 	w.timeHandler(took, len(w.batch))
+	// Any of its leases ends a batch's context.
+	cutShort := slices.ContainsFunc(w.verdicts, func(v verdict) bool { return v.err != nil }) &&
+		slices.ContainsFunc(w.batch, func(d *delivery) bool { return d.lease.ctx.Err() != nil })
 	var unfinished map[*lane]bool // lanes with a message in this batch that has not succeeded
 	for i, d := range w.batch {
 		d.inHandler = false
@@ -223,7 +226,7 @@ func (w *worker) finish(took time.Duration) {
 		case v.outcome == Succeeded && d.deferred:
 		default:
 			succeeded = v.outcome == Succeeded
-			w.conclude(d, w.excuse(d, v))
+			w.conclude(d, v.excusedIf(cutShort))
 		}
 		if !succeeded && d.lane != nil && len(w.batch) > 1 {
 			if unfinished == nil {
@@ -234,9 +237,9 @@ func (w *worker) finish(took time.Duration) {
 	}
 }
 
-// excuse spends no attempt on a handler that the engine itself cut short.
-func (e *engine) excuse(d *delivery, v verdict) verdict {
-	if (v.outcome == Retried || v.outcome == DeadLettered) && d.lease.ctx.Err() != nil {
+// excusedIf spends no attempt on a handler that the engine itself cut short.
+func (v verdict) excusedIf(cutShort bool) verdict {
+	if cutShort && (v.outcome == Retried || v.outcome == DeadLettered) {
 		return verdict{outcome: Released, err: v.err}
 	}
 	return v
@@ -247,7 +250,7 @@ func (e *engine) settleDeferred(d *delivery, err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if !d.inHandler {
-		e.conclude(d, e.excuse(d, v))
+		e.conclude(d, v.excusedIf(d.lease.ctx.Err() != nil))
 		e.wakeWorkers.Signal()
 	} else if d.early == nil {
 		d.early = &v

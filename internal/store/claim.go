@@ -14,9 +14,9 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 )
 
-// The cursor is exact, so rewinding it finds only what was changed by hand, by a
-// clock that stepped back, or by a crash that undid asynchronous deletes. It
-// happens rarely, and takes at most a thousandth of the time.
+// The cursor is exact, so rewinding it finds only what was changed by hand, or by
+// a crash that undid asynchronous deletes. It happens
+// rarely, and takes at most a thousandth of the time.
 const (
 	rewindEvery = time.Minute
 	rewindShare = 1000
@@ -112,25 +112,15 @@ func (q *Queue) Claim(ctx context.Context, req Request) (Claimed, error) {
 			q.rewoundFrom = 0
 		}
 	}
-	if q.serverChanged(next.server) {
-		claimed.More = true
-	} else {
-		q.cursor = next
-	}
+	q.cursor = next
 	return claimed, nil
-}
-
-// serverChanged starts over if the cursor comes from another server, or from before a restart.
-func (q *Queue) serverChanged(server string) bool {
-	if q.cursor.server == "" || q.cursor.server == server {
-		return false
-	}
-	q.cursor = newCursor()
-	return true
 }
 
 func (c *Claimed) read(f *fields, next *cursor) error {
 	c.More, c.Blocked, c.Parking, c.Waiting, c.NextDue = f.bool(), f.bool(), f.bool(), f.bool(), f.moment()
+	if restarted := f.bool(); restarted {
+		*next = newCursor()
+	}
 	next.seq = f.int()
 	top := f.int()
 	snapshot := bytes.Split(f.next(), []byte(":")) // xmin:xmax:running
@@ -142,7 +132,8 @@ func (c *Claimed) read(f *fields, next *cursor) error {
 		// Nothing lies ahead, so later scans need not pass the deleted rows there.
 		next.seq = max(next.seq, next.aboveTop)
 	}
-	next.timerAt, next.timerSeq, next.leasesAt, next.server = f.text(), f.int(), f.text(), f.text()
+	next.timerAt, next.timerSeq, next.leasesAt, next.keysAt = f.text(), f.int(), f.text(), f.text()
+	next.readAt, next.startedAt = f.text(), f.text()
 	return f.err
 }
 
@@ -188,14 +179,13 @@ type Glance struct {
 // Peek polls the queue with one read-only statement.
 func (q *Queue) Peek(ctx context.Context) (Glance, error) {
 	var glance Glance
-	var server string
 	err := q.query(ctx, q.sql.peek, [][]byte{q.name, q.cursor.param()}, func(f *fields) {
-		glance.Work, glance.NextDue, glance.Guarded, server = f.bool(), f.moment(), f.bool(), f.text()
+		glance.Work, glance.NextDue, glance.Guarded = f.bool(), f.moment(), f.bool()
 	})
 	if err != nil {
 		return Glance{}, fmt.Errorf("poll for messages: %w", err)
 	}
-	glance.Work = q.serverChanged(server) || glance.Work || time.Now().After(q.rewindAt)
+	glance.Work = glance.Work || time.Now().After(q.rewindAt)
 	return glance, nil
 }
 

@@ -27,9 +27,10 @@ type cursor struct {
 	timerAt  string
 	timerSeq int64
 	leasesAt string
+	keysAt   string
 
-	// server tells one run of one server from any other, whose positions may differ.
-	server string
+	// These are empty before the first claim, which then starts from the very beginning.
+	readAt, startedAt string
 }
 
 func newCursor() cursor {
@@ -40,7 +41,7 @@ func newCursor() cursor {
 
 // rewind makes the next scan start from the very beginning.
 func (c *cursor) rewind() {
-	c.seq, c.timerAt, c.timerSeq, c.leasesAt = 0, "-infinity", 0, "-infinity"
+	c.seq, c.timerAt, c.timerSeq, c.leasesAt, c.keysAt = 0, "-infinity", 0, "-infinity", "-infinity"
 }
 
 // observe takes in the snapshot of a scan, the highest seq that it saw, and the
@@ -67,6 +68,6 @@ func (c *cursor) bound(xid int64) int64 {
 }
 
 func (c *cursor) param() []byte {
-	return fmt.Appendf(nil, `(%d,"%s","%s",%d,%d,"%s",%d,"%s")`,
-		c.seq, intsParam(c.openXids), intsParam(c.openSeqs), c.xmax, c.xmaxSeq, c.timerAt, c.timerSeq, c.leasesAt)
+	return fmt.Appendf(nil, `(%d,"%s","%s",%d,%d,%s,%d,%s,%s,%s,%s)`, c.seq, intsParam(c.openXids), intsParam(c.openSeqs),
+		c.xmax, c.xmaxSeq, c.timerAt, c.timerSeq, c.leasesAt, c.keysAt, c.readAt, c.startedAt)
 }

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"context"
 	"fmt"
 	"testing"
 	"time"
@@ -32,18 +33,12 @@ func TestPlansDoNotDependOnStatistics(t *testing.T) {
 		"analyzed with a mass": {true, 50_000, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
-			name, err := schema.Parse(testenv.Schema(t, pool))
-			require.NoError(t, err)
-			p := &planner{t: t, pool: pool, name: name}
+			p := newFixture(t, pool)
 			p.exec(`CREATE EXTENSION IF NOT EXISTS pg_stat_statements`)
 			p.addBulk(c.first)
 			if c.analyze {
 				p.exec(`VACUUM ANALYZE @schema@.messages, @schema@.leases, @schema@.waiting_keys, @schema@.dead_letters`)
 			}
-			p.queue, err = NewDB(pool, name).Open("q")
-			require.NoError(t, err)
-			defer p.queue.Close(t.Context())
-
 			p.tour()
 			p.addBulk(c.bulk)
 			for p.claim(Request{Count: 10, Scan: 5000}).More { // the first pass
@@ -61,7 +56,7 @@ func TestPlansDoNotDependOnStatistics(t *testing.T) {
 	}
 }
 
-type planner struct {
+type fixture struct {
 	t     *testing.T
 	pool  *pgxpool.Pool
 	name  schema.Name
@@ -69,14 +64,24 @@ type planner struct {
 	token int64
 }
 
-func (p *planner) exec(sql string) {
+func newFixture(t *testing.T, pool *pgxpool.Pool) *fixture {
+	t.Helper()
+	name, err := schema.Parse(testenv.Schema(t, pool))
+	require.NoError(t, err)
+	queue, err := NewDB(pool, name).Open("q")
+	require.NoError(t, err)
+	t.Cleanup(func() { queue.Close(context.Background()) })
+	return &fixture{t: t, pool: pool, name: name, queue: queue}
+}
+
+func (p *fixture) exec(sql string) {
 	p.t.Helper()
 	_, err := p.pool.Exec(p.t.Context(), p.name.Render(sql))
 	require.NoError(p.t, err)
 }
 
 // addBulk fills every index with rows that are not due: timers, and parked keys that wait.
-func (p *planner) addBulk(n int) {
+func (p *fixture) addBulk(n int) {
 	p.exec(fmt.Sprintf(`WITH added AS (
 		INSERT INTO @schema@.messages (created_at, queue, id, payload, key, parked, due_at, dedup_key)
 		SELECT now(), 'q', n, '', CASE WHEN n %% 2 = 0 THEN 'bulk' || n END, n %% 2 = 0,
@@ -85,7 +90,7 @@ func (p *planner) addBulk(n int) {
 		INSERT INTO @schema@.waiting_keys SELECT now() + interval '1 day', seq, 'q', key FROM added WHERE key IS NOT NULL`, n))
 }
 
-func (p *planner) claim(req Request) Claimed {
+func (p *fixture) claim(req Request) Claimed {
 	p.t.Helper()
 	p.token++
 	req.Token, req.Lease, req.Bytes, req.Scan = p.token, time.Hour, 1<<20, max(req.Scan, req.Count)
@@ -95,7 +100,7 @@ func (p *planner) claim(req Request) Claimed {
 }
 
 // tour takes a few messages down every path, and checks that each claim gets exactly what it asks for.
-func (p *planner) tour() {
+func (p *fixture) tour() {
 	t, ctx := p.t, p.t.Context()
 	p.exec(`SELECT @schema@.publish('q', '', key => CASE WHEN n > 3 THEN 'k' END, dedup_key => 'd' || n) FROM generate_series(1, 9) n`)
 	p.exec(`SELECT @schema@.cancel('q', 'd9')`)

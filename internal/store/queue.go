@@ -45,7 +45,7 @@ func (db *DB) Open(queue string) (*Queue, error) {
 		ackOrAbort: render(`SELECT FROM @schema@._ack_or_abort($1::text, $2::bigint, $3::bigint)`),
 		giveBack:   render(`SELECT moved IS NULL, moved, locked FROM @schema@._return($1, $2, $3, $4, $5, $6)`),
 		renew:      render(`SELECT ARRAY(SELECT * FROM @schema@._renew($1, $2, $3))`),
-		end:        render(`SELECT FROM @schema@._end_leases($1)`),
+		end:        render(`SELECT FROM @schema@._end_leases($1, $2)`),
 		backlog:    render(`SELECT * FROM @schema@._has_backlog($1)`),
 	}}, nil
 }

@@ -91,7 +91,7 @@ func (q *Queue) Renew(ctx context.Context, tokens []int64, lease time.Duration, 
 
 // End removes leases that have nothing left, as the next claim would have.
 func (q *Queue) End(ctx context.Context, tokens []int64) error {
-	if err := q.query(ctx, q.sql.end, [][]byte{intsParam(tokens)}, func(*fields) {}); err != nil {
+	if err := q.query(ctx, q.sql.end, [][]byte{q.name, intsParam(tokens)}, func(*fields) {}); err != nil {
 		return fmt.Errorf("end leases: %w", err)
 	}
 	return nil

@@ -22,6 +22,8 @@ const (
 	// poolerRecheck is how long a pooler is taken to stay one.
 	poolerRecheck = 10 * time.Minute
 
+	// Heartbeats stop when this process freezes or vanishes. Its gates must then open, or publishers would notify for ever.
+	abandonSQL = `SET idle_session_timeout = '20s'`
 	// If the exclusive lock fails, the shared one tells a subscriber (it fails too) from publishers.
 	guardSQL = `SELECT CASE WHEN pg_try_advisory_lock(g) THEN 'held' WHEN pg_try_advisory_xact_lock_shared(g) THEN 'open' ELSE 'other' END
 		FROM @schema@._gate($1) g`
@@ -92,6 +94,8 @@ func (s *session) listen(ctx context.Context) (listened bool, err error) {
 		if err := s.awaitEcho(ctx, conn, echo, &echoed); err != nil {
 			return false, err
 		}
+	} else if err := s.exec(ctx, conn, abandonSQL); err != nil {
+		return false, err
 	}
 
 	s.setListening(true)

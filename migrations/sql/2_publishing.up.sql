@@ -189,16 +189,29 @@ CREATE FUNCTION @schema@.cancel(queue text, dedup_key text) RETURNS text LANGUAG
 DECLARE
     queues    text[] := ARRAY(SELECT b.target FROM @schema@.bindings b WHERE b.source = cancel.queue) || queue;
     cancelled boolean;
+    leased    bigint[];
 BEGIN
     -- array_position hides the queue from the planner, which leaves it the deduplication index.
-    DELETE FROM @schema@.messages m
-    WHERE m.dedup_key = cancel.dedup_key AND array_position(queues, m.queue) > 0 AND NOT m.taken;
-    cancelled := FOUND;
-    RETURN CASE
-        WHEN EXISTS (SELECT FROM @schema@.messages m
-                     WHERE m.dedup_key = cancel.dedup_key AND array_position(queues, m.queue) > 0 AND m.taken) THEN 'leased'
-        WHEN cancelled THEN 'cancelled'
-        ELSE 'not_found'
-    END;
+    LOOP
+        BEGIN
+            WITH gone AS (
+                DELETE FROM @schema@.messages m
+                WHERE m.dedup_key = cancel.dedup_key AND array_position(queues, m.queue) > 0 AND NOT m.taken RETURNING 1
+            )
+            SELECT EXISTS (SELECT FROM gone), ARRAY(
+                SELECT m.seq FROM @schema@.messages m
+                WHERE m.dedup_key = cancel.dedup_key AND array_position(queues, m.queue) > 0 AND m.taken)
+            INTO cancelled, leased;
+            -- A delete that loses to a claim keeps its lock on the row, which would
+            -- hold up that subscriber's flush. Undoing the block lets go of it.
+            IF EXISTS (SELECT FROM @schema@.messages m WHERE m.dedup_key = cancel.dedup_key
+                       AND array_position(queues, m.queue) > 0 AND m.taken AND m.seq <> ALL (leased)) THEN
+                RAISE SQLSTATE 'PO002';
+            END IF;
+            RETURN CASE WHEN leased <> '{}' THEN 'leased' WHEN cancelled THEN 'cancelled' ELSE 'not_found' END;
+        EXCEPTION WHEN SQLSTATE 'PO002' THEN
+            NULL;
+        END;
+    END LOOP;
 END
 $$;

@@ -103,17 +103,18 @@ CREATE FUNCTION @schema@._return(
 #variable_conflict use_variable
 DECLARE
     moment timestamptz := @schema@._take_turn(q);
+    listed bigint[];
     blamed bigint[];
     dying  tid[];
     living tid[];
 BEGIN
-    SELECT l.accused INTO blamed FROM @schema@.leases l WHERE l.token = lease_token FOR UPDATE;
+    SELECT l.seqs, l.accused INTO listed, blamed FROM @schema@.leases l WHERE l.token = lease_token FOR UPDATE;
     IF NOT FOUND THEN
         RETURN;
     END IF;
     WITH present AS MATERIALIZED (
         SELECT r.tid, r.seq, fates[r.n] IN ('dead', 'hold') AS dies FROM @schema@._rows(q, seqs) r
-        WHERE r.returned_by IS DISTINCT FROM lease_token
+        WHERE (r.seq IN (SELECT unnest(listed))) IS TRUE -- a repeated call must not touch what has left the lease
     ), free AS MATERIALIZED (
         SELECT m.seq FROM @schema@.messages m WHERE m.ctid = ANY (ARRAY(SELECT p.tid FROM present p)) FOR UPDATE SKIP LOCKED
     )
@@ -189,9 +190,13 @@ END
 $$;
 
 -- Removes a stopping subscriber's finished leases. Those that _claim checks first are left to it.
-CREATE FUNCTION @schema@._end_leases(tokens bigint[], OUT removed bigint) LANGUAGE plpgsql @pinned@ AS $$
+CREATE FUNCTION @schema@._end_leases(q text, tokens bigint[], OUT removed bigint) LANGUAGE plpgsql @pinned@ AS $$
 BEGIN
     WITH finished AS (DELETE FROM @schema@.leases l WHERE l.token = ANY (tokens) AND NOT l.has_parked RETURNING 1)
     SELECT count(*) INTO removed FROM finished;
+    -- Another subscriber may be asleep beside a key that these leases kept from it.
+    IF EXISTS (SELECT FROM @schema@.waiting_keys w WHERE w.queue = q AND w.due_at <= statement_timestamp()) THEN
+        PERFORM @schema@._wake(ARRAY[q], 'auto');
+    END IF;
 END
 $$;

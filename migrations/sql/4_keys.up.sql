@@ -68,13 +68,14 @@ $$;
 -- and in no lease. served lists those keys. more means that others were left out,
 -- and crowded that not all due keys were looked at.
 CREATE FUNCTION @schema@._due_runs(
-    q text, most integer, moment timestamptz, since timestamptz, ended bigint[], stalled text[],
+    q text, most integer, moment timestamptz, keys_at timestamptz, leases_at timestamptz, ended bigint[], stalled text[],
     OUT seqs bigint[], OUT keys text[], OUT sizes integer[], OUT served text[], OUT more boolean, OUT crowded boolean
 ) LANGUAGE plpgsql AS $$
 DECLARE
     due  text[] := ARRAY(
-        SELECT w.key FROM @schema@.waiting_keys w WHERE w.queue = q AND w.due_at <= moment ORDER BY w.due_at LIMIT most + 1000);
-    busy text[] := @schema@._leased_keys(q, due, since, ended) || stalled;
+        SELECT w.key FROM @schema@.waiting_keys w WHERE w.queue = q AND w.due_at BETWEEN keys_at AND moment
+        ORDER BY w.due_at LIMIT most + 1000);
+    busy text[] := @schema@._leased_keys(q, due, leases_at, ended) || stalled;
 BEGIN
     served := ARRAY(SELECT k FROM unnest(due) k WHERE k NOT IN (SELECT unnest(busy)));
     more := cardinality(served) > most;

@@ -4,5 +4,6 @@ DROP FUNCTION
     @schema@._claim,
     @schema@._has_backlog,
     @schema@._peek,
-    @schema@._scan_start;
+    @schema@._scan_start,
+    @schema@._is_current;
 DROP TYPE @schema@._cursor;

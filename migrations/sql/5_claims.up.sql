@@ -12,8 +12,16 @@ CREATE TYPE @schema@._cursor AS (
     xmax_seq   bigint,
     timer_at   timestamptz, -- a position in messages_due
     timer_seq  bigint,
-    leases_at  timestamptz  -- no lease expires before this
+    leases_at  timestamptz, -- no lease expires before this
+    keys_at    timestamptz, -- no waiting key is due before this
+    read_at    timestamptz, -- when it was made, and by which run of which server; null for none
+    started_at timestamptz
 );
+
+-- A cursor means nothing to another server, or once the clock has stepped back.
+CREATE FUNCTION @schema@._is_current(c @schema@._cursor) RETURNS boolean LANGUAGE sql AS $$
+    SELECT coalesce(c.started_at = pg_postmaster_start_time() AND c.read_at <= clock_timestamp(), false)
+$$;
 
 -- Where a scan under the calling statement's snapshot must start.
 CREATE FUNCTION @schema@._scan_start(c @schema@._cursor) RETURNS TABLE (seq bigint) LANGUAGE sql STABLE AS $$
@@ -24,7 +32,7 @@ $$;
 -- The idle subscriber's poll: whether a claim could find work, when the next
 -- timer or retry is due, and whether some subscriber holds the gate. Takes no turn.
 CREATE FUNCTION @schema@._peek(
-    q text, c @schema@._cursor, OUT work boolean, OUT next_due_us bigint, OUT guarded boolean, OUT started text
+    q text, c @schema@._cursor, OUT work boolean, OUT next_due_us bigint, OUT guarded boolean
 ) LANGUAGE plpgsql @pinned@ AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
@@ -34,22 +42,22 @@ BEGIN
     END IF;
     -- Before the read: what was published without a notification has then committed.
     guarded := NOT pg_try_advisory_xact_lock_shared(@schema@._gate(q));
-    SELECT NOT s.paused AND coalesce(s.due <= moment OR s.unread IS NOT NULL OR s.expiry <= moment, false),
+    SELECT NOT s.paused AND coalesce(s.due <= moment OR s.unread OR s.expiry <= moment, false) OR NOT @schema@._is_current(c),
            CASE WHEN NOT s.paused AND isfinite(s.due) THEN extract(epoch FROM s.due - moment) * 1e6 END
     INTO work, next_due_us
     FROM (SELECT
         EXISTS (SELECT FROM @schema@.paused_queues p WHERE p.queue = q) AS paused,
-        (SELECT m.seq FROM @schema@.messages m
-         WHERE m.queue = q AND m.seq >= (SELECT f.seq FROM @schema@._scan_start(c) f) ORDER BY m.seq LIMIT 1) AS unread,
+        -- Going back is left to a claim, which moves the cursor and so does it once.
+        (SELECT f.seq < c.seq FROM @schema@._scan_start(c) f)
+        OR (SELECT true FROM @schema@.messages m WHERE m.queue = q AND m.seq >= c.seq ORDER BY m.seq LIMIT 1) AS unread,
         (SELECT l.expires_at FROM @schema@.leases l
          WHERE l.queue = q AND l.expires_at >= c.leases_at ORDER BY l.expires_at LIMIT 1) AS expiry,
         least(
             (SELECT m.due_at FROM @schema@.messages m
              WHERE m.queue = q AND m.due_at >= c.timer_at AND (m.due_at, m.seq) > (c.timer_at, c.timer_seq)
              ORDER BY m.due_at, m.seq LIMIT 1),
-            (SELECT w.due_at FROM @schema@.waiting_keys w WHERE w.queue = q ORDER BY w.due_at LIMIT 1)) AS due
+            (SELECT w.due_at FROM @schema@.waiting_keys w WHERE w.queue = q AND w.due_at >= c.keys_at ORDER BY w.due_at LIMIT 1)) AS due
         OFFSET 0) s;
-    started := extract(epoch FROM pg_postmaster_start_time());
 END
 $$;
 
@@ -82,8 +90,8 @@ CREATE FUNCTION @schema@._claim(
     OUT waiting boolean, -- a waiting key is due
     OUT next_due_us bigint,
     -- The rest make up the next cursor.
-    OUT next_seq bigint, OUT top_seq bigint, OUT snapshot text, OUT next_xid bigint,
-    OUT timer_at text, OUT timer_seq bigint, OUT leases_at text, OUT started text
+    OUT restarted boolean, OUT next_seq bigint, OUT top_seq bigint, OUT snapshot text, OUT next_xid bigint,
+    OUT timer_at text, OUT timer_seq bigint, OUT leases_at text, OUT keys_at text, OUT read_at text, OUT started_at text
 ) LANGUAGE plpgsql @pinned@ SET lock_timeout = '10s' SET datestyle = 'ISO' AS $$
 #variable_conflict use_variable
 DECLARE
@@ -100,6 +108,15 @@ DECLARE
     busy text[] := '{}';  stopped text[];  parked text[];
     spare integer;  quota integer;  total integer;  cut integer;  before_scan integer;
 BEGIN
+    restarted := NOT @schema@._is_current(c);
+    IF restarted THEN
+        c := ROW(0, '{}', '{}', '1', 0, '-infinity', 0, '-infinity', '-infinity', NULL, NULL)::@schema@._cursor;
+    END IF;
+    -- This commit flushes the log, so that no message leaves that a crash could still undo.
+    IF current_setting('synchronous_commit') = 'off' THEN
+        PERFORM set_config('synchronous_commit', 'on', true);
+    END IF;
+
     -- One statement, so that the cursor, the rows and the snapshot agree. It comes
     -- before any write: until then age() counts from the next transaction id.
     -- One scan covers a bounded range of seq, however few rows in it qualify.
@@ -117,7 +134,7 @@ BEGIN
            (SELECT m.due_at FROM @schema@.messages m
             WHERE m.queue = q AND m.due_at >= c.timer_at AND (m.due_at, m.seq) > (c.timer_at, c.timer_seq)
             ORDER BY m.due_at, m.seq LIMIT 1) AS timer_due,
-           (SELECT w.due_at FROM @schema@.waiting_keys w WHERE w.queue = q ORDER BY w.due_at LIMIT 1) AS key_due,
+           (SELECT w.due_at FROM @schema@.waiting_keys w WHERE w.queue = q AND w.due_at >= c.keys_at ORDER BY w.due_at LIMIT 1) AS key_due,
            pg_current_snapshot()::text AS snapshot,
            pg_snapshot_xmax(pg_current_snapshot())::text::bigint + age(xid(pg_snapshot_xmax(pg_current_snapshot()))) AS next_xid
     INTO s
@@ -131,7 +148,7 @@ BEGIN
             WHERE NOT span.paused AND m.queue = q AND m.seq >= span.first AND m.seq < span.first + 1000000
               AND NOT m.parked AND (m.due_at IS NULL OR m.due_at <= moment)
               AND (NOT look_ahead OR m.key IS NULL
-                   OR m.key NOT IN (SELECT w.key FROM @schema@.waiting_keys w WHERE w.queue = q LIMIT 100000))
+                   OR m.key NOT IN (SELECT w.key FROM @schema@.waiting_keys w WHERE w.queue = q AND w.due_at >= c.keys_at LIMIT 100000))
               AND m.seq NOT IN (SELECT unnest(l.seqs) FROM live l WHERE l.last_seq >= (SELECT p.first FROM span p))
             ORDER BY m.seq LIMIT max_scan) r
     ) scanned, (
@@ -146,8 +163,9 @@ BEGIN
 
     seqs := s.seqs;  keys := s.keys;  sizes := s.sizes;
     snapshot := s.snapshot;  next_xid := s.next_xid;  top_seq := coalesce(s.top, -1);
-    started := extract(epoch FROM pg_postmaster_start_time());
-    leases_at := least(s.expiry, moment);
+    read_at := moment;  started_at := pg_postmaster_start_time();
+    -- The margin covers a step of the clock that is too small for _is_current to see.
+    leases_at := least(s.expiry, moment);  keys_at := least(s.key_due, moment - interval '5 seconds');
     timer_at := c.timer_at;  timer_seq := c.timer_seq;
     next_seq := CASE
         WHEN s.paused OR look_ahead OR s.first IS NULL THEN s.start
@@ -204,7 +222,7 @@ BEGIN
     IF waiting AND spare > 0 THEN
         SELECT r.seqs, r.keys, r.sizes, r.served, more OR r.more, blocked OR r.crowded
         INTO run_seqs, run_keys, run_sizes, served, more, blocked
-        FROM @schema@._due_runs(q, spare, moment, c.leases_at, ended, stalled) r;
+        FROM @schema@._due_runs(q, spare, moment, c.keys_at, c.leases_at, ended, stalled) r;
     END IF;
 
     -- Cut the candidates to the limits. Each source keeps a prefix, and its
