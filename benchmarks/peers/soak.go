@@ -117,8 +117,8 @@ func (s *site) soak(ctx context.Context, perSec float64, length time.Duration) (
 }
 
 func (s *site) sampleSizes(ctx context.Context, began time.Time, length time.Duration, got figures) error {
-	for i := range time.Duration(soakStretches) {
-		at := length * (i + 1) / soakStretches
+	for i := range soakStretches {
+		at := length * time.Duration(i+1) / soakStretches
 		if err := rig.Sleep(ctx, time.Until(began.Add(at))); err != nil {
 			return err
 		}
