@@ -105,7 +105,8 @@ func (c *claimer) pace(ctx context.Context, poll, idleFor time.Duration) (time.D
 	default:
 		wait = min(poll, slowestBriskPoll)
 	}
-	return min(wait, c.cfg.PollInterval), state
+	// Just short of the interval: pgxpool pings a connection that has idled for a whole second.
+	return min(wait, c.cfg.PollInterval-c.cfg.PollInterval/50), state
 }
 
 func (c *claimer) hasBacklog(ctx context.Context) (bool, error) {

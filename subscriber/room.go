@@ -40,8 +40,8 @@ func (e *engine) timeHandler(took time.Duration, messages int) {
 	}
 	sample := max(took/time.Duration(messages), 1)
 	const window = 16 // messages
-	weight := time.Duration(min(messages, window/2))
-	e.perMessage = ((window-weight)*cmp.Or(e.perMessage, sample) + weight*sample) / window
+	e.perMessage = cmp.Or(e.perMessage, sample)
+	e.perMessage += (sample - e.perMessage) * time.Duration(min(messages, window/2)) / window
 }
 
 // prefetch is how many messages should be waiting for a worker: whole batches.
