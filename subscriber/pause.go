@@ -26,7 +26,12 @@ func (e *engine) considerPause(d *delivery, v verdict) {
 	case v.pause:
 		delay := v.delay
 		if !e.paused || d == e.probe {
-			delay = max(delay, e.probeDelay.next())
+			// The gap runs from the probe's start: one that had to time out has waited already.
+			var waited time.Duration
+			if e.paused {
+				waited = time.Since(e.probeAt)
+			}
+			delay = max(delay, e.probeDelay.next()-waited)
 		}
 		if at := time.Now().Add(delay); at.After(e.probeAt) {
 			e.probeAt = at
