@@ -141,6 +141,7 @@ function showQueues(status) {
   const deadCounts = JSON.stringify(status.queues.filter((q) => q.dead > 0).map((q) => [q.queue, q.dead]));
   if (deadCounts !== outbox.deadCounts && !outbox.paged) listDead();
   outbox.deadCounts = deadCounts;
+  showDead();
 }
 
 // Charts
@@ -251,8 +252,12 @@ async function listDead(more = false) {
     owner.deadCounts = null;
     return toast(`Could not list the dead letters: ${error.message}`);
   }
-  $("#redrive-all").disabled = owner.letters.length === 0;
-  sync($("#dead tbody"), owner.letters.map((letter) => html("tr", { "data-key": letter.cursor, click: () => openLetter(letter.cursor) },
+  showDead();
+}
+
+function showDead() {
+  $("#redrive-all").disabled = outbox.letters.length === 0;
+  sync($("#dead tbody"), outbox.letters.map((letter) => html("tr", { "data-key": letter.cursor, click: () => openLetter(letter.cursor) },
     html("td", {}, html("button", { class: "link" }, letter.id)),
     html("td", { "data-label": "Queue" }, letter.queue),
     html("td", { class: "wide" }, letter.error),
