@@ -51,9 +51,12 @@ func (a *app) start(cmd *cobra.Command, _ []string) error {
 	if err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups()); err != nil {
 		return err
 	}
+	// Most likely an unset shell variable; falling back could reach the wrong outbox.
 	if cmd.Flags().Changed("database-url") && a.databaseURL == "" {
-		// Most likely an unset shell variable; falling back could reach the wrong database.
 		return errors.New("--database-url is empty")
+	}
+	if a.schema == "" {
+		return errors.New("--schema is empty")
 	}
 	a.databaseURL = cmp.Or(a.databaseURL, os.Getenv("POSTERN_DATABASE_URL"), os.Getenv("DATABASE_URL"))
 

@@ -30,6 +30,7 @@ func TestMigrateLifeCycle(t *testing.T) {
 	require.NoError(t, err)
 	expect("status", exitFailure, "index messages.extra")
 	expect("down", exitFailure, "1 waiting, 0 dead; deliver them first, or pass --force")
+	expect("down --force --schema=", exitUsage, "--schema is empty")
 	expect("down --force", exitOK, "Removed")
 	expect("down", exitOK, "not installed")
 }
