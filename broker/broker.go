@@ -11,6 +11,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/postern-outbox/postern/internal/dburl"
 	"github.com/postern-outbox/postern/internal/schema"
 	"github.com/postern-outbox/postern/internal/store"
 	"github.com/postern-outbox/postern/internal/wake"
@@ -54,6 +55,12 @@ func New(pool *pgxpool.Pool, cfg Config) (*Broker, error) {
 	listener, err := wake.NewListener(pool, cfg.ListenURL, name, logger)
 	if err != nil {
 		return nil, fmt.Errorf("broker: %w", err)
+	}
+	if cfg.ListenURL != "" {
+		// pgx takes part of a password that is not percent-encoded for the host, and connection errors print that.
+		if _, err := dburl.Parse(cfg.ListenURL); err != nil {
+			return nil, fmt.Errorf("broker: the listen URL: %w", err)
+		}
 	}
 	return &Broker{pool: pool, schema: name, logger: logger, db: store.NewDB(pool, name), listener: listener}, nil
 }

@@ -59,7 +59,10 @@ func hasStrayAt(raw string) bool {
 	if !isURL || strings.Contains(scheme, "=") {
 		return false
 	}
-	rest, _, _ = strings.Cut(rest, "=") // a parameter's value may hold anything
+	if place, query, hasQuery := strings.Cut(rest, "?"); hasQuery {
+		name, _, _ := strings.Cut(query, "=") // a parameter's value may hold anything
+		rest = place + "?" + name
+	}
 	at := strings.LastIndexByte(rest, '@')
 	return at >= 0 && strings.ContainsAny(rest[:at], "@/?#")
 }

@@ -41,6 +41,8 @@ func TestErrorsHideThePassword(t *testing.T) {
 		"postgres://app:x@hunter2@host/db":             "percent-encode",
 		"postgres://app:123/hunter2@host/db":           "percent-encode",
 		"postgres://app:123?hunter2@host/db":           "percent-encode",
+		"postgres://app:x=y@hunter2@host/db":           "percent-encode",
+		"postgres://app:/hunter2==@host/db":            "percent-encode",
 		"postgres://app:hunter2%zz@host/db":            "percent-encode",
 		"mysql://app:hunter2@host/db":                  "postgres://",
 		"host=db password='hunter2":                    "malformed",

@@ -110,9 +110,11 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 
 	_, err = keyring.Load(first + ".absent")
 	require.ErrorIs(t, err, os.ErrNotExist)
-	_, err = keyring.Load("old:" + keyOld)
-	require.ErrorContains(t, err, "not the keys themselves")
-	require.NotContains(t, err.Error(), keyOld[:8])
+	for _, keys := range []string{keyOld, "old:" + keyOld, "old:" + strings.TrimRight(keyOld, "="), "old:" + keyOld + " # current"} {
+		_, err = keyring.Load(keys)
+		require.ErrorContains(t, err, "not the keys themselves")
+		require.NotContains(t, err.Error(), keyOld[:8])
+	}
 }
 
 func TestErrorsNameTheCauseAndNeverTheKey(t *testing.T) {

@@ -49,7 +49,11 @@ func Load(paths ...string) (*Ring, error) {
 }
 
 // looksLikeKeys keeps keys that were given in place of a path out of an error.
-func looksLikeKeys(path string) bool { return strings.HasSuffix(strings.TrimSpace(path), "=") }
+func looksLikeKeys(path string) bool {
+	var k keys
+	_ = k.parse(path) // one key is enough, whatever follows it
+	return len(k.byID) > 0 || strings.HasSuffix(strings.TrimSpace(path), "=")
+}
 
 func read(path string) (string, error) {
 	f, err := os.Open(path)
