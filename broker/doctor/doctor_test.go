@@ -2,6 +2,7 @@ package doctor_test
 
 import (
 	"slices"
+	"strconv"
 	"testing"
 	"time"
 
@@ -70,4 +71,20 @@ func TestAHealthyOutboxHasNoFindings(t *testing.T) {
 	_, err := doctor.Run(t.Context(), o.Pool, doctor.Config{Schema: o.Schema})
 	require.Error(t, err)
 	require.NoError(t, server.Start(t.Context()))
+}
+
+func TestAnIncompleteExaminationSaysSo(t *testing.T) {
+	t.Parallel()
+	o := testqueue.New(t)
+	incomplete := func() []doctor.Finding {
+		findings, err := doctor.Run(t.Context(), o.Pool, doctor.Config{Schema: o.Schema})
+		require.NoError(t, err)
+		return slices.DeleteFunc(findings, func(f doctor.Finding) bool { return f.Check != "incomplete" })
+	}
+	for i := range 21 {
+		require.NoError(t, o.Pause(t.Context(), strconv.Itoa(i)))
+	}
+	one(t, incomplete(), doctor.Warning, "too many queues")
+	o.Exec(`DROP TABLE @schema@.paused_queues`)
+	one(t, incomplete(), doctor.Problem, "Could not check the queues", "paused_queues")
 }

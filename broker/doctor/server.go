@@ -7,6 +7,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/postern-outbox/postern/internal/store"
 )
 
 const settingsSQL = `SELECT name, setting FROM pg_settings WHERE name = ANY ($1::text[]) ORDER BY name`
@@ -18,7 +20,7 @@ var unsafeWhenOff = map[string]struct {
 }{
 	"fsync":              {Problem, "durability", "a power cut can corrupt the database and lose committed messages"},
 	"full_page_writes":   {Problem, "durability", "a power cut can corrupt the tables, unless the file system never tears a page"},
-	"synchronous_commit": {Warning, "durability", "a crash can undo the last commits, with their messages, after they were delivered"},
+	"synchronous_commit": {Warning, "durability", "a crash can undo the last commits, and the messages that they published"},
 	"autovacuum":         {Problem, "autovacuum", "delivered messages are never cleared away, and delivery slows without end"},
 	"track_counts":       {Problem, "autovacuum", "autovacuum never learns that the queue needs it"},
 }
@@ -87,7 +89,13 @@ func (e *exam) checkNotifications(ctx context.Context) error {
 func (e *exam) echo(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 15*time.Second)
 	defer cancel()
-	conn, err := pgx.Connect(ctx, e.ListenURL)
+	// As a subscriber connects: the pool's parameters are ignored, and standbys passed over.
+	cfg, err := pgxpool.ParseConfig(e.ListenURL)
+	if err != nil {
+		return err
+	}
+	store.RequirePrimary(&cfg.ConnConfig.Config)
+	conn, err := pgx.ConnectConfig(ctx, cfg.ConnConfig)
 	if err != nil {
 		return err
 	}

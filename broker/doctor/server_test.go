@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/postern-outbox/postern/broker/doctor"
@@ -50,6 +51,20 @@ func TestListenBehindAPooler(t *testing.T) {
 	one(t, examine(t, o, doctor.Config{}, "listen"), doctor.Warning, "pooler")
 	require.Empty(t, examine(t, o, doctor.Config{ListenURL: server.URL()}, "listen"))
 	one(t, examine(t, o, doctor.Config{ListenURL: pooler.URL()}, "listen"), doctor.Problem, "did not arrive")
+}
+
+func TestAListenURLIsReadAsASubscriberReadsIt(t *testing.T) {
+	t.Parallel()
+	server, o := private(t, pgserver.Config{NoFsync: true})
+	standby, err := server.Standby(t.Context(), pgserver.StandbyConfig{})
+	require.NoError(t, err)
+	defer standby.Close()
+	for _, listenURL := range []string{
+		server.URL() + "&pool_max_conns=4",
+		strings.Replace(server.URL(), server.Addr(), standby.Addr()+","+server.Addr(), 1),
+	} {
+		assert.Empty(t, examine(t, o, doctor.Config{ListenURL: listenURL}, "listen"))
+	}
 }
 
 func TestAFillingNotificationQueue(t *testing.T) {
