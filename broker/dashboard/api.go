@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"net/http"
+	"net/url"
 	"strconv"
 	"strings"
 	"time"
@@ -44,9 +45,15 @@ func endpoint[T any](d *dashboard, timeout time.Duration, serve func(*outbox, co
 			fail(w, http.StatusNotFound, "there is no such outbox")
 			return
 		}
+		// URL.Query drops what does not parse, which would widen a redrive.
+		query, err := url.ParseQuery(r.URL.RawQuery)
+		if err != nil {
+			fail(w, http.StatusBadRequest, "the query does not parse: "+err.Error())
+			return
+		}
 		ctx, cancel := context.WithTimeout(r.Context(), timeout)
 		defer cancel()
-		o, query := d.outboxes[i], r.URL.Query()
+		o := d.outboxes[i]
 		result, err := serve(o, ctx, broker.DeadFilter{Queue: query.Get("queue"), IDs: query["id"], ErrorContains: query.Get("error"), After: query.Get("after")})
 		if r.Method == http.MethodPost {
 			o.status.Expire()

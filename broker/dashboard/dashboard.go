@@ -23,7 +23,8 @@ import (
 )
 
 // Config says what a dashboard shows, and to whom. With neither Token nor Hosts it
-// answers only clients on the same machine.
+// answers only clients on the same machine. A proxy there that sends no forwarding
+// header passes for one, so set Token behind a proxy that does not authenticate.
 type Config struct {
 	Outboxes []Outbox
 	// Routes, if set, returns a relay's routes. It is called every two seconds for each viewer.

@@ -55,7 +55,12 @@ func (g guard) admits(r *http.Request) bool {
 		return host == "localhost" || err == nil
 	}
 	peer, _, _ := net.SplitHostPort(r.RemoteAddr)
-	return (host == "localhost" || address.IsLoopback()) && net.ParseIP(peer).IsLoopback()
+	return (host == "localhost" || address.IsLoopback()) && net.ParseIP(peer).IsLoopback() && !forwarded(r)
+}
+
+// forwarded spots a proxy on this machine, which makes every client look local.
+func forwarded(r *http.Request) bool {
+	return slices.ContainsFunc([]string{"Forwarded", "X-Forwarded-For", "X-Real-Ip"}, func(name string) bool { return r.Header.Get(name) != "" })
 }
 
 func (g guard) page(next http.Handler) http.Handler {

@@ -57,6 +57,9 @@ func TestWhoIsAnswered(t *testing.T) {
 		"foreign name":              {open, request{host: "other.example:7678"}, 403, 403},
 		"name that looks local":     {open, request{host: "localhost.other.example"}, 403, 403},
 		"remote client, local name": {open, request{peer: remote}, 403, 403},
+		"through a local proxy":     {open, request{header: "X-Forwarded-For: 192.0.2.7"}, 403, 403},
+		"through another proxy":     {open, request{header: "Forwarded: for=192.0.2.7"}, 403, 403},
+		"listed name, by proxy":     {named, request{host: "ops.example.com", header: "X-Forwarded-For: 192.0.2.7"}, 200, 200},
 		"other site":                {open, request{header: "Sec-Fetch-Site: cross-site"}, 403, 403},
 		"other port":                {open, request{header: "Sec-Fetch-Site: same-site"}, 403, 403},
 		"other site, older browser": {open, request{header: "Origin: https://other.example"}, 200, 403},
@@ -83,6 +86,7 @@ func TestBadRequests(t *testing.T) {
 	for line, want := range map[string]int{
 		"GET /api/0/pause?queue=orders": 405, "POST /api/0/pause": 400, "GET /api/1/queues": 404, "GET /api/-1/queues": 404,
 		"GET /api/0/dead?after=x": 400, "GET /api/0/dead?error=%00": 400, "GET /api/0/letter?id=none": 404, "GET /static/": 404,
+		"POST /api/0/redrive?error=100%": 400, "POST /api/0/redrive?queue=a;b": 400,
 	} {
 		method, path, _ := strings.Cut(line, " ")
 		assert.Equal(t, want, request{}.send(handler, method, path).Code, line)
