@@ -58,10 +58,22 @@ func New(cfg Config) (*Inbox, error) {
 	return &Inbox{record: name.Render(recordStatement), prune: name.Render(pruneStatement)}, nil
 }
 
-// query runs a statement through either driver.
+// query runs a statement through either driver. It is nil if the caller's argument was.
 type query func(ctx context.Context, statement string, args ...any) pgx.Row
 
+var errNoDatabase = fmt.Errorf("inbox: %w: the transaction or pool is nil; pass one", outbox.ErrInvalid)
+
+func viaPgx(db outbox.Querier) query {
+	if db == nil {
+		return nil
+	}
+	return db.QueryRow
+}
+
 func viaSQL(db outbox.SQLQuerier) query {
+	if db == nil {
+		return nil
+	}
 	return func(ctx context.Context, statement string, args ...any) pgx.Row {
 		return db.QueryRowContext(ctx, statement, args...)
 	}
@@ -73,7 +85,7 @@ func viaSQL(db outbox.SQLQuerier) query {
 //
 // An error that wraps [outbox.ErrInvalid] leaves tx usable.
 func (in *Inbox) Record(ctx context.Context, tx outbox.Querier, consumer, messageID string) (seen bool, err error) {
-	return in.recordWith(ctx, tx.QueryRow, consumer, messageID)
+	return in.recordWith(ctx, viaPgx(tx), consumer, messageID)
 }
 
 // RecordSQL is [Inbox.Record] for database/sql.
@@ -82,6 +94,9 @@ func (in *Inbox) RecordSQL(ctx context.Context, tx outbox.SQLQuerier, consumer, 
 }
 
 func (in *Inbox) recordWith(ctx context.Context, query query, consumer, messageID string) (seen bool, err error) {
+	if query == nil {
+		return false, errNoDatabase
+	}
 	if err := errors.Join(check("consumer's name", consumer, maxConsumerBytes), check("message id", messageID, maxIDBytes)); err != nil {
 		return false, err
 	}
@@ -102,7 +117,7 @@ func check(what, value string, limit int) error {
 // many records that was. Choose an age beyond the latest repeat, redrives included.
 // Given a pool, it commits 5,000 records at a time.
 func (in *Inbox) Prune(ctx context.Context, db outbox.Querier, age time.Duration) (int64, error) {
-	return in.pruneWith(ctx, db.QueryRow, age)
+	return in.pruneWith(ctx, viaPgx(db), age)
 }
 
 // PruneSQL is [Inbox.Prune] for database/sql.
@@ -111,6 +126,9 @@ func (in *Inbox) PruneSQL(ctx context.Context, db outbox.SQLQuerier, age time.Du
 }
 
 func (in *Inbox) pruneWith(ctx context.Context, query query, age time.Duration) (total int64, err error) {
+	if query == nil {
+		return 0, errNoDatabase
+	}
 	if age <= 0 {
 		return 0, fmt.Errorf("inbox: %w: an age of %v would forget everything; give a positive one", outbox.ErrInvalid, age)
 	}

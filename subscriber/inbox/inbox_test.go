@@ -73,6 +73,11 @@ func TestBadInputLeavesTheTransactionUsable(t *testing.T) {
 		return nil
 	}))
 
+	_, err := in.Record(ctx, nil, "consumer", "id")
+	require.ErrorIs(t, err, outbox.ErrInvalid)
+	_, err = in.PruneSQL(ctx, nil, time.Hour)
+	require.ErrorIs(t, err, outbox.ErrInvalid)
+
 	absent, err := inbox.New(inbox.Config{Schema: "absent"})
 	require.NoError(t, err)
 	_, err = absent.Record(ctx, pool, "consumer", "id")
