@@ -1,5 +1,5 @@
 // Orders is a small service built on Postern. An order is placed, and then paid
-// and shipped, or it expires. With DATABASE_URL set, from postern dev for example:
+// and shipped, or it expires. With POSTERN_DATABASE_URL set, as postern dev prints it:
 //
 //	go run ./examples/orders -pay-within 1m
 //	curl -d item=teapot localhost:8080/orders
@@ -8,6 +8,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -31,9 +32,9 @@ func main() {
 	addr := flag.String("addr", "localhost:8080", "where to listen")
 	payWithin := flag.Duration("pay-within", 15*time.Minute, "how long an order waits for its payment")
 	flag.Parse()
-	databaseURL := os.Getenv("DATABASE_URL")
+	databaseURL := cmp.Or(os.Getenv("POSTERN_DATABASE_URL"), os.Getenv("DATABASE_URL"))
 	if databaseURL == "" {
-		log.Fatal("set DATABASE_URL; postern dev starts a database and prints its URL")
+		log.Fatal("set POSTERN_DATABASE_URL; postern dev starts a database and prints its URL")
 	}
 	listener, err := net.Listen("tcp", *addr)
 	if err != nil {
