@@ -42,3 +42,17 @@ func ExampleAutovacuumSQL() {
 	fmt.Println(migrations.Check(ctx, pool, migrations.CheckConfig{Autovacuum: &settings}))
 	// Output: [] <nil>
 }
+
+// Messages that may be lost get a schema of their own, beside the durable one.
+func ExampleUp_unlogged() {
+	ctx := context.Background()
+	pool, cleanup := testenv.ExamplePool()
+	defer cleanup()
+
+	if _, err := migrations.Up(ctx, pool, migrations.Config{Schema: "clicks", Unlogged: true}); err != nil {
+		log.Panic(err)
+	}
+	state, err := migrations.Status(ctx, pool, "clicks")
+	fmt.Println(state.Unlogged, err)
+	// Output: true <nil>
+}

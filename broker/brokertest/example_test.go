@@ -2,12 +2,71 @@ package brokertest_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io"
 	"log"
+	"testing"
+	"time"
 
 	"github.com/postern-outbox/postern/broker/brokertest"
+	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/outbox"
+	"github.com/postern-outbox/postern/subscriber"
 )
+
+// exampleT stands in for a test's *testing.T.
+type exampleT struct{ testing.TB }
+
+func (exampleT) Helper()                           {}
+func (exampleT) Context() context.Context          { return context.Background() }
+func (exampleT) Output() io.Writer                 { return io.Discard }
+func (exampleT) Fatalf(format string, args ...any) { log.Panicf(format, args...) }
+
+func ExamplePublished() {
+	var t exampleT
+	pool, cleanup := testenv.ExamplePool()
+	defer cleanup()
+	tx, err := pool.Begin(t.Context())
+	if err != nil {
+		log.Panic(err)
+	}
+	defer tx.Rollback(t.Context())
+
+	if _, err := tx.Exec(t.Context(), `SELECT postern.publish('orders', '{"id": 7}', key => 'order-7')`); err != nil {
+		log.Panic(err)
+	}
+	published := brokertest.Published(t, tx, brokertest.Config{})
+	published.Require(t, outbox.Message{Queue: "orders", Payload: []byte(`{"id":7}`)})
+	fmt.Println(published[0].Key)
+	// Output: order-7
+}
+
+// Neither the timer's day nor the retry's hour is waited for.
+func ExampleDrain() {
+	var t exampleT
+	pool, cleanup := testenv.ExamplePool()
+	defer cleanup()
+	if _, err := pool.Exec(t.Context(), `SELECT postern.publish('reminders', 'your cart', delay => '1 day')`); err != nil {
+		log.Panic(err)
+	}
+
+	results := brokertest.Drain(t, pool, brokertest.Config{}, subscriber.Config{
+		Queue: "reminders", Retry: subscriber.Constant(time.Hour),
+		Handler: func(_ context.Context, m *subscriber.Message) error {
+			if m.Attempt == 1 {
+				return errors.New("the mail server is busy")
+			}
+			return nil
+		},
+	})
+	for _, result := range results {
+		fmt.Println(result.Message.Attempt, result.Outcome)
+	}
+	// Output:
+	// 1 retried
+	// 2 succeeded
+}
 
 func ExampleRecorder() {
 	// The code under test takes a Sender, and gets a *outbox.Publisher in production.
