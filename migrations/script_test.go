@@ -36,6 +36,20 @@ func TestScriptsMatchUpAndDown(t *testing.T) {
 	require.Zero(t, s.objects())
 }
 
+func TestDownScriptSeesThePublisherThatItWaitedFor(t *testing.T) {
+	t.Parallel()
+	s := installedSite(t)
+	publisher, pid := s.hold(publishOne)
+	down, err := migrations.DownSQL(migrations.DownConfig{Schema: s.name, LockTimeout: time.Minute})
+	require.NoError(t, err)
+
+	done := make(chan error, 1)
+	go func() { done <- s.runScript("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;\n" + down) }()
+	s.awaitWaiter(pid)
+	require.NoError(t, publisher.Commit(t.Context()))
+	require.ErrorContains(t, <-done, "would drop messages")
+}
+
 func TestUpgradeFromEveryVersion(t *testing.T) {
 	t.Parallel()
 	for version := 1; version < migrations.Latest; version++ {

@@ -31,9 +31,10 @@ INSERT INTO @schema@.postern_migrations (version, dirty) VALUES (%d, false);
 `
 
 // refuseUnlessEmptySQL locks before it looks, so that it waits for open
-// publishers and lets no new message in ahead of the drop.
-const refuseUnlessEmptySQL = `DO $postern$ BEGIN
-    LOCK TABLE @schema@.messages, @schema@.dead_letters IN ACCESS EXCLUSIVE MODE;
+// publishers and lets no new message in ahead of the drop. The lock is a
+// statement of its own: above READ COMMITTED, the block would fix its snapshot before the wait.
+const refuseUnlessEmptySQL = `LOCK TABLE @schema@.messages, @schema@.dead_letters IN ACCESS EXCLUSIVE MODE;
+DO $postern$ BEGIN
     IF EXISTS (SELECT FROM @schema@.messages) OR EXISTS (SELECT FROM @schema@.dead_letters) THEN
         RAISE object_in_use USING MESSAGE = 'removing the schema would drop messages', DETAIL = format(
             '%s waiting, %s dead', (SELECT count(*) FROM @schema@.messages), (SELECT count(*) FROM @schema@.dead_letters));
