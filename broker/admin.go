@@ -11,10 +11,8 @@ import (
 
 	"github.com/postern-outbox/postern/internal/admintx"
 	"github.com/postern-outbox/postern/migrations"
+	"github.com/postern-outbox/postern/outbox"
 )
-
-// ErrInvalid marks a queue name, pattern or filter that was refused before anything was done.
-var ErrInvalid = errors.New("invalid argument")
 
 // adminBatch bounds the rows that one administrative transaction touches. Those
 // that take the queue's turn hold up its subscribers for that long.
@@ -23,7 +21,7 @@ const adminBatch = 1000
 const maxQueueBytes = 255
 
 func invalidf(format string, args ...any) error {
-	return fmt.Errorf("%w: %s", ErrInvalid, fmt.Sprintf(format, args...))
+	return fmt.Errorf("%w: %s", outbox.ErrInvalid, fmt.Sprintf(format, args...))
 }
 
 func checkQueue(queue string) error {

@@ -16,6 +16,7 @@ import (
 	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/internal/testqueue"
 	"github.com/postern-outbox/postern/migrations"
+	"github.com/postern-outbox/postern/outbox"
 	"github.com/postern-outbox/postern/subscriber"
 )
 
@@ -96,13 +97,13 @@ func TestAdministrationRefusesBadQueueNames(t *testing.T) {
 	t.Parallel()
 	o, ctx := testqueue.New(t), t.Context()
 	for _, queue := range []string{"", "a\x00b", "\xff", "a\nb", strings.Repeat("q", 256)} {
-		assert.ErrorIs(t, o.Pause(ctx, queue), broker.ErrInvalid)
-		assert.ErrorIs(t, o.Resume(ctx, queue), broker.ErrInvalid)
-		assert.ErrorIs(t, o.Bind(ctx, broker.Binding{From: "orders", To: queue}), broker.ErrInvalid)
+		assert.ErrorIs(t, o.Pause(ctx, queue), outbox.ErrInvalid)
+		assert.ErrorIs(t, o.Resume(ctx, queue), outbox.ErrInvalid)
+		assert.ErrorIs(t, o.Bind(ctx, broker.Binding{From: "orders", To: queue}), outbox.ErrInvalid)
 		_, err := o.Purge(ctx, queue)
-		assert.ErrorIs(t, err, broker.ErrInvalid)
+		assert.ErrorIs(t, err, outbox.ErrInvalid)
 		_, err = o.Status(ctx, queue)
-		assert.ErrorIs(t, err, broker.ErrInvalid)
+		assert.ErrorIs(t, err, outbox.ErrInvalid)
 	}
 }
 

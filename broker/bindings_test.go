@@ -10,6 +10,7 @@ import (
 
 	"github.com/postern-outbox/postern/broker"
 	"github.com/postern-outbox/postern/internal/testqueue"
+	"github.com/postern-outbox/postern/outbox"
 )
 
 func TestBindCopiesMovesAndUnbinds(t *testing.T) {
@@ -47,7 +48,7 @@ func TestBindRefusesWhatCannotWork(t *testing.T) {
 		">.a": "goes on after", "a b": "space", "a\x00": "control", "\xff": "UTF-8", strings.Repeat("a", 1025): "limit",
 	} {
 		err := o.Bind(t.Context(), broker.Binding{From: "a", To: "b", Subject: pattern})
-		assert.ErrorIs(t, err, broker.ErrInvalid, pattern)
+		assert.ErrorIs(t, err, outbox.ErrInvalid, pattern)
 		assert.ErrorContains(t, err, want, pattern)
 	}
 	require.ErrorContains(t, o.Bind(t.Context(), broker.Binding{From: "a", To: "a"}), "itself")
@@ -82,7 +83,7 @@ func FuzzSubjectPattern(f *testing.F) {
 	f.Fuzz(func(t *testing.T, pattern, subject string) {
 		o, binding := testqueue.Open(t, shared.Pool, shared.Schema), broker.Binding{From: "source", To: "target", Subject: pattern}
 		if err := o.Bind(t.Context(), binding); err != nil {
-			require.ErrorIs(t, err, broker.ErrInvalid)
+			require.ErrorIs(t, err, outbox.ErrInvalid)
 			return
 		}
 		defer func() { require.NoError(t, o.Unbind(t.Context(), binding)) }()

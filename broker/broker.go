@@ -1,5 +1,8 @@
 // Package broker is what an application holds: it runs subscribers on the
 // application's pool, and administers queues and dead letters.
+//
+// Administration refuses a bad queue name, pattern or filter before it does
+// anything, with an error that wraps outbox.ErrInvalid.
 package broker
 
 import (

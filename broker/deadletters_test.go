@@ -11,6 +11,7 @@ import (
 
 	"github.com/postern-outbox/postern/broker"
 	"github.com/postern-outbox/postern/internal/testqueue"
+	"github.com/postern-outbox/postern/outbox"
 	"github.com/postern-outbox/postern/subscriber"
 )
 
@@ -57,7 +58,7 @@ func TestDeadFilters(t *testing.T) {
 		{After: "nonsense"}, {Queue: "orders", After: "1.mail"}, {IDs: make([]string, 10_001)},
 	} {
 		_, err := o.PruneDead(t.Context(), filter)
-		assert.ErrorIs(t, err, broker.ErrInvalid)
+		assert.ErrorIs(t, err, outbox.ErrInvalid)
 	}
 	require.Len(t, deadIDs(t, o, broker.DeadFilter{}), 4)
 }

@@ -19,10 +19,11 @@ type State struct {
 	Version int
 	// Latest is the last migration that this version of Postern knows.
 	Latest int
-	// MinVersion is the migration that a program must know to use the schema.
-	MinVersion int
 	// Unlogged tells whether a crash of PostgreSQL loses the waiting messages.
 	Unlogged bool
+
+	// minVersion is the migration that a program must know to use the schema.
+	minVersion int
 }
 
 // Status reads the state of a schema; "" is "postern". It needs SELECT on the
@@ -56,8 +57,8 @@ func (s State) usable(name schema.Name) error {
 		return fmt.Errorf("schema %q is not installed in this database: %w", name, ErrNotMigrated)
 	case s.Version < s.Latest:
 		return fmt.Errorf("schema %q is at version %d, and this Postern needs %d: %w", name, s.Version, s.Latest, ErrNotMigrated)
-	case s.MinVersion > s.Latest:
-		return fmt.Errorf("schema %q needs a Postern that knows version %d, and this one knows %d: %w", name, s.MinVersion, s.Latest, ErrTooNew)
+	case s.minVersion > s.Latest:
+		return fmt.Errorf("schema %q needs a Postern that knows version %d, and this one knows %d: %w", name, s.minVersion, s.Latest, ErrTooNew)
 	default:
 		return nil
 	}
@@ -73,7 +74,7 @@ func readState(ctx context.Context, db querier, name schema.Name) (State, error)
 	err := db.QueryRow(ctx, installedSQL, pgx.QueryExecModeExec, name.String()).Scan(&installed, &unlogged)
 	if err == nil && installed {
 		state.Unlogged = unlogged
-		err = db.QueryRow(ctx, name.Render(versionSQL), pgx.QueryExecModeExec).Scan(&state.Version, &state.MinVersion)
+		err = db.QueryRow(ctx, name.Render(versionSQL), pgx.QueryExecModeExec).Scan(&state.Version, &state.minVersion)
 	}
 	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok && pgErr.Code == pgerrcode.InsufficientPrivilege {
 		err = fmt.Errorf("%w; this role needs USAGE on schema %q, and SELECT on its tables postern_migrations and schema_compatibility", err, name)

@@ -16,6 +16,7 @@ import (
 	"github.com/postern-outbox/postern/broker"
 	"github.com/postern-outbox/postern/broker/doctor"
 	"github.com/postern-outbox/postern/internal/view"
+	"github.com/postern-outbox/postern/outbox"
 )
 
 const (
@@ -27,18 +28,18 @@ const (
 func (d *dashboard) api() http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /api/overview", d.overview)
-	mux.Handle("GET /api/{outbox}/queues", endpoint(d, 5*time.Second, (*outbox).queues))
-	mux.Handle("GET /api/{outbox}/doctor", endpoint(d, time.Minute, (*outbox).diagnose))
-	mux.Handle("GET /api/{outbox}/dead", endpoint(d, time.Minute, (*outbox).listDead))
-	mux.Handle("GET /api/{outbox}/letter", endpoint(d, time.Minute, (*outbox).readDead))
-	mux.Handle("POST /api/{outbox}/redrive", endpoint(d, time.Hour, (*outbox).redrive))
-	mux.Handle("POST /api/{outbox}/pause", endpoint(d, time.Minute, (*outbox).pause))
-	mux.Handle("POST /api/{outbox}/resume", endpoint(d, time.Minute, (*outbox).resume))
+	mux.Handle("GET /api/{outbox}/queues", endpoint(d, 5*time.Second, (*watched).queues))
+	mux.Handle("GET /api/{outbox}/doctor", endpoint(d, time.Minute, (*watched).diagnose))
+	mux.Handle("GET /api/{outbox}/dead", endpoint(d, time.Minute, (*watched).listDead))
+	mux.Handle("GET /api/{outbox}/letter", endpoint(d, time.Minute, (*watched).readDead))
+	mux.Handle("POST /api/{outbox}/redrive", endpoint(d, time.Hour, (*watched).redrive))
+	mux.Handle("POST /api/{outbox}/pause", endpoint(d, time.Minute, (*watched).pause))
+	mux.Handle("POST /api/{outbox}/resume", endpoint(d, time.Minute, (*watched).resume))
 	return mux
 }
 
 // endpoint gives serve the outbox that the path names, and the selection in the query.
-func endpoint[T any](d *dashboard, timeout time.Duration, serve func(*outbox, context.Context, broker.DeadFilter) (T, error)) http.HandlerFunc {
+func endpoint[T any](d *dashboard, timeout time.Duration, serve func(*watched, context.Context, broker.DeadFilter) (T, error)) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		i, err := strconv.Atoi(r.PathValue("outbox"))
 		if err != nil || i < 0 || i >= len(d.outboxes) {
@@ -60,7 +61,7 @@ func endpoint[T any](d *dashboard, timeout time.Duration, serve func(*outbox, co
 			o.findings.Expire()
 		}
 		switch {
-		case errors.Is(err, broker.ErrInvalid):
+		case errors.Is(err, outbox.ErrInvalid):
 			fail(w, http.StatusBadRequest, err.Error())
 		case errors.Is(err, errGone):
 			fail(w, http.StatusNotFound, err.Error())
@@ -98,12 +99,12 @@ func (d *dashboard) overview(w http.ResponseWriter, _ *http.Request) {
 	reply(w, http.StatusOK, body)
 }
 
-func (o *outbox) queues(ctx context.Context, _ broker.DeadFilter) (view.Status, error) {
+func (o *watched) queues(ctx context.Context, _ broker.DeadFilter) (view.Status, error) {
 	status, err := o.status.Get(ctx)
 	return view.OfStatus(status), err
 }
 
-func (o *outbox) diagnose(ctx context.Context, _ broker.DeadFilter) ([]doctor.Finding, error) {
+func (o *watched) diagnose(ctx context.Context, _ broker.DeadFilter) ([]doctor.Finding, error) {
 	findings, err := o.findings.Get(ctx)
 	return append([]doctor.Finding{}, findings...), err
 }
@@ -118,7 +119,7 @@ type listedLetter struct {
 	Cursor string `json:"cursor"`
 }
 
-func (o *outbox) listDead(ctx context.Context, filter broker.DeadFilter) (deadPage, error) {
+func (o *watched) listDead(ctx context.Context, filter broker.DeadFilter) (deadPage, error) {
 	page := deadPage{Letters: []listedLetter{}}
 	for letter, err := range o.broker.ListDead(ctx, filter) {
 		if page.More = len(page.Letters) == deadPageSize; page.More || err != nil {
@@ -139,7 +140,7 @@ type shownPayload struct {
 }
 
 // readDead returns the first match's payload. Ids can repeat, so the page sends the cursor before it too.
-func (o *outbox) readDead(ctx context.Context, filter broker.DeadFilter) (shownPayload, error) {
+func (o *watched) readDead(ctx context.Context, filter broker.DeadFilter) (shownPayload, error) {
 	for letter, err := range o.broker.ReadDead(ctx, filter) {
 		return show(letter.Payload), err
 	}
@@ -160,14 +161,14 @@ func show(payload []byte) shownPayload {
 	return shownPayload{strings.ToValidUTF8(string(head), ""), "text", cut}
 }
 
-func (o *outbox) redrive(ctx context.Context, filter broker.DeadFilter) (int64, error) {
+func (o *watched) redrive(ctx context.Context, filter broker.DeadFilter) (int64, error) {
 	return o.broker.Redrive(ctx, filter)
 }
 
-func (o *outbox) pause(ctx context.Context, filter broker.DeadFilter) (struct{}, error) {
+func (o *watched) pause(ctx context.Context, filter broker.DeadFilter) (struct{}, error) {
 	return struct{}{}, o.broker.Pause(ctx, filter.Queue)
 }
 
-func (o *outbox) resume(ctx context.Context, filter broker.DeadFilter) (struct{}, error) {
+func (o *watched) resume(ctx context.Context, filter broker.DeadFilter) (struct{}, error) {
 	return struct{}{}, o.broker.Resume(ctx, filter.Queue)
 }

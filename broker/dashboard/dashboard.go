@@ -71,10 +71,11 @@ var static embed.FS
 
 type dashboard struct {
 	Config
-	outboxes []*outbox
+	outboxes []*watched
 }
 
-type outbox struct {
+// watched is an [Outbox] with what was last read of it.
+type watched struct {
 	broker   *broker.Broker
 	status   *fresh.Value[broker.Status]
 	findings *fresh.Value[[]doctor.Finding]
@@ -95,7 +96,7 @@ func New(cfg Config) (http.Handler, error) {
 		if err != nil {
 			return nil, fmt.Errorf("dashboard: %w", err)
 		}
-		d.outboxes = append(d.outboxes, &outbox{
+		d.outboxes = append(d.outboxes, &watched{
 			broker: b,
 			status: fresh.New(statusMaxAge, func(ctx context.Context) (broker.Status, error) { return b.Status(ctx) }),
 			findings: fresh.New(findingsMaxAge, func(ctx context.Context) ([]doctor.Finding, error) {

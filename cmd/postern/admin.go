@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/postern-outbox/postern/broker"
+	"github.com/postern-outbox/postern/outbox"
 )
 
 // withBroker makes the RunE of a command that administers an outbox.
@@ -28,7 +29,7 @@ func (a *app) withBroker(run func(cmd *cobra.Command, args []string, b *broker.B
 		if err != nil {
 			return err
 		}
-		if err = run(cmd, args, b); errors.Is(err, broker.ErrInvalid) {
+		if err = run(cmd, args, b); errors.Is(err, outbox.ErrInvalid) {
 			return usageError{err}
 		}
 		return err
