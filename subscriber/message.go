@@ -3,6 +3,7 @@ package subscriber
 import (
 	"context"
 	"database/sql"
+	"database/sql/driver"
 	"errors"
 	"fmt"
 	"time"
@@ -69,8 +70,15 @@ func (m *Message) AckTx(ctx context.Context, tx pgx.Tx) error {
 	})
 }
 
+// SQLTx is a *sql.Tx, or what sqlx or GORM wrap one in. A *sql.DB is none:
+// through it the message would be deleted before the handler's writes commit.
+type SQLTx interface {
+	driver.Tx
+	ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error)
+}
+
 // AckSQLTx is [Message.AckTx] for database/sql.
-func (m *Message) AckSQLTx(ctx context.Context, tx *sql.Tx) error {
+func (m *Message) AckSQLTx(ctx context.Context, tx SQLTx) error {
 	return m.ackIn(func(statement string, seq, token int64, queue string) error {
 		_, err := tx.ExecContext(ctx, statement, queue, seq, token)
 		return err

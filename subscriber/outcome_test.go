@@ -2,6 +2,7 @@ package subscriber_test
 
 import (
 	"context"
+	"database/sql"
 	"errors"
 	"fmt"
 	"runtime"
@@ -11,6 +12,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	_ "github.com/jackc/pgx/v5/stdlib"
+	_ "github.com/lib/pq"
 	"github.com/stretchr/testify/require"
 
 	"github.com/postern-outbox/postern/subscriber"
@@ -127,22 +130,55 @@ func TestDeferredOutcomeFreesTheWorkerButNotTheKey(t *testing.T) {
 }
 
 func TestAckTxCommitsOrFailsWithTheHandlersWrites(t *testing.T) {
-	r := newRig(t)
-	r.exec(`CREATE TABLE @schema@.effects (n serial)`)
-	r.publish("", "a")
-	var calls atomic.Int64
-	s := r.drain(subscriber.Config{Retry: subscriber.Constant(0), Handler: func(ctx context.Context, m *subscriber.Message) error {
-		return pgx.BeginFunc(ctx, r.pool, func(tx pgx.Tx) error {
-			_, err := tx.Exec(ctx, r.schema.Render(`INSERT INTO @schema@.effects DEFAULT VALUES`))
-			if err = errors.Join(err, m.AckTx(ctx, tx)); err == nil && calls.Add(1) == 1 {
-				return errBoom
+	// Each runs write and the acknowledgement in a transaction, and commits unless verdict fails.
+	type transaction func(ctx context.Context, r *rig, m *subscriber.Message, write string, verdict error) error
+	throughSQL := func(driver string) transaction {
+		return func(ctx context.Context, r *rig, m *subscriber.Message, write string, verdict error) error {
+			db, err := sql.Open(driver, r.pool.Config().ConnString())
+			if err != nil {
+				return err
 			}
-			return err
+			defer db.Close()
+			tx, err := db.BeginTx(ctx, nil)
+			if err != nil {
+				return err
+			}
+			_, err = tx.ExecContext(ctx, write)
+			if err = errors.Join(err, m.AckSQLTx(ctx, tx), verdict); err != nil {
+				return errors.Join(err, tx.Rollback())
+			}
+			return tx.Commit()
+		}
+	}
+	for name, run := range map[string]transaction{
+		"pgx": func(ctx context.Context, r *rig, m *subscriber.Message, write string, verdict error) error {
+			return pgx.BeginFunc(ctx, r.pool, func(tx pgx.Tx) error {
+				_, err := tx.Exec(ctx, write)
+				return errors.Join(err, m.AckTx(ctx, tx), verdict)
+			})
+		},
+		"database/sql over pgx":    throughSQL("pgx"),
+		"database/sql over lib/pq": throughSQL("postgres"),
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			r.exec(`CREATE TABLE @schema@.effects (n serial)`)
+			r.publish("", "a")
+			leftAfter := make(chan int, 2)
+			s := r.drain(subscriber.Config{Retry: subscriber.Constant(0), MaxAttempts: 2, Handler: func(ctx context.Context, m *subscriber.Message) (err error) {
+				if m.Attempt == 1 {
+					err = errBoom
+				}
+				err = run(ctx, r, m, r.schema.Render(`INSERT INTO @schema@.effects DEFAULT VALUES`), err)
+				leftAfter <- r.remaining()
+				return err
+			}})
+			require.Equal(t, subscriber.Retried, receive(t, s.results).Outcome)
+			require.Equal(t, subscriber.Succeeded, receive(t, s.results).Outcome)
+			require.Equal(t, []int{1, 0}, []int{<-leftAfter, <-leftAfter}, "the commit deletes the message, not the flush")
+			require.Equal(t, []int{2}, scalar[[]int](r, `SELECT array_agg(n) FROM @schema@.effects`))
 		})
-	}})
-	require.Equal(t, subscriber.Retried, receive(t, s.results).Outcome)
-	require.Equal(t, subscriber.Succeeded, receive(t, s.results).Outcome)
-	require.Equal(t, []int{2}, scalar[[]int](r, `SELECT array_agg(n) FROM @schema@.effects`))
+	}
 }
 
 func TestMiddlewareWrapsFromTheOutside(t *testing.T) {
