@@ -32,7 +32,7 @@ type Line struct {
 // the first error, which names the line. maxBytes is the longest line.
 func Read(r io.Reader, maxBytes int) iter.Seq2[Line, error] {
 	return func(yield func(Line, error) bool) {
-		text, err := decode(r)
+		text, utf16, err := decode(r)
 		if err != nil {
 			yield(Line{}, err)
 			return
@@ -52,9 +52,13 @@ func Read(r io.Reader, maxBytes int) iter.Seq2[Line, error] {
 				continue
 			}
 			err := scanner.Err() // a failed read yields half a line first
-			if err == nil && len(value) > maxBytes {
+			switch {
+			case err != nil:
+			case len(value) > maxBytes:
 				err = tooLong(number)
-			} else if err == nil {
+			case utf16 && bytes.ContainsRune(value, utf8.RuneError): // what the decoder makes of damage
+				err = fmt.Errorf("line %d has a broken UTF-16 character, or U+FFFD: mend it, or save the file as UTF-8", number)
+			default:
 				err = check(number, value)
 			}
 			if err != nil {
@@ -77,28 +81,28 @@ const bom = "\ufeff"
 
 // decode tells the encoding from the first bytes. JSON starts with ASCII, so
 // UTF-16 shows even without a mark.
-func decode(r io.Reader) (io.Reader, error) {
+func decode(r io.Reader) (text io.Reader, utf16 bool, err error) {
 	buffered := bufio.NewReader(r)
 	peeked, err := buffered.Peek(4)
 	if err != nil && !errors.Is(err, io.EOF) {
-		return nil, err
+		return nil, false, err
 	}
 	var order unicode.Endianness
 	switch start := string(peeked); {
 	case len(start) < 2:
-		return buffered, nil
+		return buffered, false, nil
 	case strings.HasPrefix(start, "\x1f\x8b"):
-		return nil, errors.New("the input is compressed with gzip: pipe it through gunzip")
+		return nil, false, errors.New("the input is compressed with gzip: pipe it through gunzip")
 	case strings.HasPrefix(start, "\x00\x00") || strings.HasSuffix(start, "\x00\x00"):
-		return nil, errors.New("the input is binary or UTF-32: save it as UTF-8")
+		return nil, false, errors.New("the input is binary or UTF-32: save it as UTF-8")
 	case start[:2] == "\xff\xfe" || start[1] == 0:
 		order = unicode.LittleEndian
 	case start[:2] == "\xfe\xff" || start[0] == 0:
 		order = unicode.BigEndian
 	default:
-		return buffered, nil
+		return buffered, false, nil
 	}
-	return transform.NewReader(buffered, unicode.UTF16(order, unicode.IgnoreBOM).NewDecoder()), nil
+	return transform.NewReader(buffered, unicode.UTF16(order, unicode.IgnoreBOM).NewDecoder()), true, nil
 }
 
 // splitLines ends a line at LF, CR LF or CR. It remembers how far it has

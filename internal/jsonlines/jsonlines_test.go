@@ -62,6 +62,7 @@ func TestBadInputIsNamed(t *testing.T) {
 		"{}\n{} {}":                           "line 2 is not JSON",
 		"[\n{},\n{}\n]":                       "jq -c",
 		"{}\n\"caf\xe9\"":                     "line 2 is not UTF-8",
+		"\xff\xfe\"\x00\x3d\xd8\"\x00":        "line 1 has a broken UTF-16 character",
 		"\x1f\x8b\x08\x00":                    "gunzip",
 		"\xff\xfe\x00\x00{\x00\x00\x00":       "UTF-32",
 		"1\n" + strings.Repeat("1", limit+1):  "line 2 is longer than 100",
