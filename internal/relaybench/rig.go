@@ -247,7 +247,7 @@ func (r *rig) tableSink(ctx context.Context) (sink, error) {
 		return sink{}, err
 	}
 	table := r.name + ".records"
-	s, err := pgsink.New(pgsink.Config{Database: r.DatabaseURL, Table: table, Create: true, Mode: pgsink.Mode(r.Mode), Copy: r.Copy})
+	s, err := pgsink.New(pgsink.Config{Database: r.DatabaseURL, Table: table, Create: true, Mode: r.Mode, Copy: r.Copy})
 	if err != nil {
 		return sink{}, err
 	}

@@ -10,18 +10,6 @@ import (
 	"github.com/postern-outbox/postern/relay"
 )
 
-// Mode says what happens to a message whose row key is in the table already.
-type Mode string
-
-const (
-	// InsertIgnore keeps the first row. It is the default.
-	InsertIgnore Mode = table.InsertIgnore
-	// Merge replaces the row.
-	Merge Mode = table.Merge
-	// Append adds another row.
-	Append Mode = table.Append
-)
-
 // Config describes a PostgreSQL table.
 type Config struct {
 	// Database is a libpq URL or connection string. The PG* variables supply
@@ -32,7 +20,9 @@ type Config struct {
 	// Table is NAME or SCHEMA.NAME, with its case kept. The default is
 	// postern_records.
 	Table string
-	Mode  Mode
+	// Mode says which rows of one row key are kept: "insert_ignore" (the default)
+	// keeps the first, "merge" the last and "append" all.
+	Mode string
 	// Key is what makes a row unique: "id" (the default), "position", or a field
 	// of a JSON payload such as "payload.order.id".
 	Key string
@@ -72,7 +62,7 @@ func ParseURL(raw string) (Config, error) {
 	s := table.ReadSettings(u)
 	config := Config{
 		Database: u.Bare(), Password: relay.NewSecret(u.Password()), Copy: u.Bool("copy", false),
-		Table: s.Table, Mode: Mode(s.Mode), Key: s.Key, Create: s.Create, Timeout: s.Timeout,
+		Table: s.Table, Mode: s.Mode, Key: s.Key, Create: s.Create, Timeout: s.Timeout,
 	}
 	if len(query) > 0 {
 		config.Database += "?" + strings.ReplaceAll(query.Encode(), "+", "%20")

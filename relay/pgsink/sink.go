@@ -31,7 +31,7 @@ type Sink struct {
 // New checks the configuration. It does not connect.
 func New(config Config) (*Sink, error) {
 	t, err := table.New(table.Settings{
-		Table: config.Table, Mode: string(config.Mode), Key: config.Key, Create: config.Create, Timeout: config.Timeout,
+		Table: config.Table, Mode: config.Mode, Key: config.Key, Create: config.Create, Timeout: config.Timeout,
 	})
 	if err != nil {
 		return nil, err
@@ -153,9 +153,13 @@ func (s *Sink) classify(err error) table.Fault {
 		return table.Destination
 	case class("2200H"): // seq has run out.
 		return table.Destination
-	case class("22"), class("54"), class("23514") && pgErr.ConstraintName != "": // Bad data, a limit or a CHECK.
+	case class("22"), class("23514") && pgErr.ConstraintName != "": // Bad data or a CHECK.
 		return table.BadRow
-	case class("23"), class("P0"): // Another constraint, a missing partition or a trigger.
+	case class("54001"), class("54") && (pgErr.ConstraintName != "" || strings.HasPrefix(pgErr.Routine, "index_form_tuple")):
+		return table.BadRow // JSON nested too deeply, or a value too long for an index.
+	// Another constraint, a missing partition, a trigger, or a limit that may be the
+	// whole server's, such as the stop ahead of a transaction id wraparound.
+	case class("23"), class("P0"), class("54"):
 		return table.RefusedRow
 	}
 	return table.Destination

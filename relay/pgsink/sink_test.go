@@ -1,9 +1,11 @@
 package pgsink_test
 
 import (
+	"crypto/rand"
 	"database/sql"
 	"fmt"
 	"net/url"
+	"strings"
 	"testing"
 
 	_ "github.com/jackc/pgx/v5/stdlib"
@@ -43,7 +45,7 @@ func exec(t *testing.T, d tabletest.Database, statement string) {
 func TestOwnServer(t *testing.T) {
 	// The crash would lose commits that heeded this default.
 	server := testenv.Server(t, pgserver.Config{NoFsync: true, Settings: map[string]string{
-		"synchronous_commit": "off", "wal_writer_delay": "10s", "deadlock_timeout": "50ms",
+		"synchronous_commit": "off", "wal_writer_delay": "10s", "deadlock_timeout": "50ms", "max_stack_depth": "256kB",
 	}})
 	for _, copyMode := range []string{"false", "true"} {
 		d, name := database(t, server.URL(), copyMode), testenv.Name()
@@ -78,6 +80,20 @@ func TestOwnServer(t *testing.T) {
 		sinkenv.Write(t, d.Open(t, "table=app.events"), "stored failed skipped rejected", sinkenv.Message("known", "", "{}"),
 			sinkenv.Message("unknown", "k", "{}"), sinkenv.Message("known", "k", "{}"), sinkenv.Message("known", "", `"\u0000"`))
 		assert.ErrorContains(t, d.Open(t, "table=nowhere.events&create=true").Check(t.Context()), "schema is missing")
+	})
+	t.Run("Limits", func(t *testing.T) {
+		sink := d.Open(t, "create=true&table=limits")
+		huge := sinkenv.Message("s", "", "1")
+		for range 1000 {
+			huge.ID += rand.Text()
+		}
+		sinkenv.Write(t, sink, "rejected rejected stored", huge,
+			sinkenv.Message("s", "", strings.Repeat("[", 10_000)+strings.Repeat("]", 10_000)), sinkenv.Message("s", "", "1"))
+
+		// The server uses this code when it stops all writes ahead of a wraparound.
+		exec(t, d, `CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE program_limit_exceeded; END $$;
+			CREATE TRIGGER refuse BEFORE INSERT ON limits EXECUTE FUNCTION refuse()`)
+		sinkenv.Write(t, sink, "failed failed", sinkenv.Message("s", "", "1"), sinkenv.Message("s", "", "2"))
 	})
 	t.Run("PgBouncer", func(t *testing.T) {
 		pooler := testenv.PgBouncer(t, server)
