@@ -10,16 +10,6 @@ import (
 	"github.com/postern-outbox/postern/relay"
 )
 
-// Mode is the way in which a repeated row key is written.
-type Mode string
-
-// The modes keep the first row (the default), keep the last, or keep them all.
-const (
-	InsertIgnore Mode = table.InsertIgnore
-	Merge        Mode = table.Merge
-	Append       Mode = table.Append
-)
-
 // Config describes a MySQL or MariaDB table.
 type Config struct {
 	// Address is host:port.
@@ -31,7 +21,9 @@ type Config struct {
 	Database string
 	// Table is postern_records by default.
 	Table string
-	Mode  Mode
+	// Mode says which rows of one row key are kept: "insert_ignore" (the default)
+	// keeps the first, "merge" the last and "append" all.
+	Mode string
 	// Key chooses the row key: "id" (the default), "position" or "payload.FIELD".
 	Key string
 	// Create lets the sink create a missing table.
@@ -51,7 +43,7 @@ func ParseURL(raw string) (Config, error) {
 	config := Config{
 		Address: u.Address(3306), User: u.Login(), Password: relay.NewSecret(u.Password()), TLS: u.TLS(false),
 		Database: strings.TrimPrefix(u.Path, "/"),
-		Table:    s.Table, Mode: Mode(s.Mode), Key: s.Key, Create: s.Create, Timeout: s.Timeout,
+		Table:    s.Table, Mode: s.Mode, Key: s.Key, Create: s.Create, Timeout: s.Timeout,
 	}
 	return config, u.Err()
 }

@@ -8,6 +8,7 @@ import (
 	"database/sql/driver"
 	"errors"
 	"fmt"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -25,7 +26,10 @@ const (
 	statementSlack = 4 << 10
 )
 
-var errTooLarge = errors.New("the row is larger than the server's max_allowed_packet")
+var (
+	errTooLarge  = errors.New("the row is larger than the server's max_allowed_packet")
+	errCollision = errors.New("the row collides with that of another row key, in a further unique index or by the collation of row_key")
+)
 
 // Sink is a [relay.Sink] for one table.
 type Sink struct {
@@ -39,7 +43,7 @@ type Sink struct {
 
 // New checks the configuration. It does not connect.
 func New(config Config) (*Sink, error) {
-	t, err := table.New(table.Settings{Table: config.Table, Mode: string(config.Mode), Key: config.Key, Create: config.Create, Timeout: config.Timeout})
+	t, err := table.New(table.Settings{Table: config.Table, Mode: config.Mode, Key: config.Key, Create: config.Create, Timeout: config.Timeout})
 	if err != nil {
 		return nil, err
 	}
@@ -140,6 +144,9 @@ func (s *Sink) transact(ctx context.Context, conn *sql.Conn, rows []*table.Row, 
 			continue
 		}
 		if _, err := conn.ExecContext(ctx, s.sql.insert(n), args...); err != nil {
+			if serverErr, ok := errors.AsType[*mysql.MySQLError](err); ok && serverErr.Number == overflow && strings.Contains(serverErr.Message, "18446744073709551615") {
+				return errCollision
+			}
 			return err
 		}
 		args, size = args[:0], 0
@@ -167,6 +174,9 @@ func (s *Sink) create(ctx context.Context) error {
 func classify(err error) table.Fault {
 	if errors.Is(err, errTooLarge) {
 		return table.BadRow
+	}
+	if errors.Is(err, errCollision) {
+		return table.RefusedRow
 	}
 	if errors.Is(err, table.ErrMissing) {
 		return table.MissingTable

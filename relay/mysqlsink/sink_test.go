@@ -73,6 +73,15 @@ func TestMariaDB(t *testing.T) {
 	t.Run("Password", func(t *testing.T) {
 		sinkenv.Rotation(t, open, "mysql://app@"+address+"/app?create=true&password_file=", "secret", "Access denied", sinkenv.Message("s", "", "1"))
 	})
+	t.Run("CollatedRowKey", func(t *testing.T) {
+		sink, lower := d.Open(t, "create=true&table=collated"), sinkenv.Message("s", "", "1")
+		sinkenv.Write(t, sink, "stored", lower)
+		_, err := db.ExecContext(t.Context(), "ALTER TABLE collated MODIFY row_key VARCHAR(200) COLLATE utf8mb4_general_ci")
+		require.NoError(t, err)
+		upper := lower
+		upper.ID = strings.ToUpper(lower.ID)
+		assert.Contains(t, sinkenv.Write(t, sink, "stored failed", lower, upper), "collation")
+	})
 	t.Run("PacketLimit", func(t *testing.T) {
 		// Escaping doubles the quotes past the limit.
 		fits := strings.Repeat("'", 900<<10)

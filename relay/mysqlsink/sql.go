@@ -31,6 +31,14 @@ const rowSQL = `(?, ?, ?, NULLIF(?, ''), ?, NULLIF(?, ''), ?, ?, ?, ?)`
 // A stream may redeliver an old message after a newer one was stored.
 const stale = "VALUES(position) IS NOT NULL AND VALUES(origin) = origin AND VALUES(time) < time"
 
+// ON DUPLICATE KEY fires for any unique index, and by the column's collation, so
+// the row that it meets may be another message's. SQL has no assertion: this
+// assignment changes nothing if the row keys are the same, and overflows if not.
+const (
+	sameRowKey = "row_key = IF(18446744073709551615 + (NOT (CAST(row_key AS BINARY) <=> CAST(VALUES(row_key) AS BINARY))), row_key, NULL)"
+	overflow   = 1690
+)
+
 // inspectSQL takes a database and a table, twice. It returns the packet limit,
 // whether the table exists, and whether a unique index covers row_key alone.
 const inspectSQL = `SELECT @@max_allowed_packet,
@@ -49,7 +57,7 @@ func quote(name string) string { return "`" + strings.ReplaceAll(name, "`", "``"
 
 func newStatements(name, mode string) statements {
 	// INSERT IGNORE would also ignore bad data.
-	unique, onDuplicate := "UNIQUE", " ON DUPLICATE KEY UPDATE row_key = row_key"
+	unique, onDuplicate := "UNIQUE", " ON DUPLICATE KEY UPDATE "+sameRowKey
 	switch mode {
 	case table.Append:
 		unique, onDuplicate = "", ""

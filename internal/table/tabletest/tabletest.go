@@ -78,6 +78,7 @@ func Run(t *testing.T, d Database) {
 	for name, test := range map[string]func(trial){
 		"Modes": modes, "Origins": origins, "Position": position, "PayloadKey": payloadKey, "StaleMerge": staleMerge,
 		"WrongTable": wrongTable, "Constraints": constraints, "Contention": contention, "OddName": oddName, "LargeBatch": largeBatch,
+		"SecondIndex": secondIndex,
 	} {
 		t.Run(name, func(t *testing.T) { test(trial{t, d, testenv.Name()}) })
 	}
@@ -188,6 +189,18 @@ func constraints(t trial) {
 	}
 	sinkenv.Write(t.T, sink, "rejected stored", long, message("", "6"))
 	t.holds("0", "1", "2", "4", "6")
+}
+
+// secondIndex makes a new row collide with an old one, but not by its row key.
+func secondIndex(t trial) {
+	for _, mode := range []string{"insert_ignore", "merge"} {
+		t.table = testenv.Name()
+		sink := t.open("create=true&mode=" + mode)
+		sinkenv.Write(t.T, sink, "stored", message("", "1"))
+		t.exec(`ALTER TABLE $table ADD UNIQUE (encoding)`)
+		assert.Contains(t, sinkenv.Write(t.T, sink, "failed stored", message("", "2"), message("", "text")), "unique")
+		t.holds("1", "text")
+	}
 }
 
 // contention has sinks create one table at once, and then lock its rows in
