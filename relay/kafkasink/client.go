@@ -64,17 +64,17 @@ func newMechanism(config Config) (sasl.Mechanism, error) {
 		return scram.Auth{User: config.User, Pass: password}, err
 	}
 	switch config.SASL {
-	case "", Plain:
+	case "", saslPlain:
 		return plain.Plain(func(ctx context.Context) (plain.Auth, error) {
 			auth, err := scramAuth(ctx)
 			return plain.Auth{User: auth.User, Pass: auth.Pass}, err
 		}), nil
-	case ScramSHA256:
+	case saslScram256:
 		return scram.Sha256(scramAuth), nil
-	case ScramSHA512:
+	case saslScram512:
 		return scram.Sha512(scramAuth), nil
 	}
-	return nil, fmt.Errorf("sasl must be %s, %s or %s", Plain, ScramSHA256, ScramSHA512)
+	return nil, fmt.Errorf("sasl must be %s, %s or %s", saslPlain, saslScram256, saslScram512)
 }
 
 // client serves one write at a time, and is dropped after any failure.

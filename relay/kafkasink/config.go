@@ -8,14 +8,11 @@ import (
 	"github.com/postern-outbox/postern/relay"
 )
 
-// Mechanism is a SASL mechanism.
-type Mechanism string
-
-// The supported mechanisms.
+// The SASL mechanisms.
 const (
-	Plain       Mechanism = "plain"
-	ScramSHA256 Mechanism = "scram-sha-256"
-	ScramSHA512 Mechanism = "scram-sha-512"
+	saslPlain    = "plain"
+	saslScram256 = "scram-sha-256"
+	saslScram512 = "scram-sha-512"
 )
 
 // Config describes a Kafka cluster and the topics to write.
@@ -28,8 +25,8 @@ type Config struct {
 	// User turns SASL on.
 	User     string
 	Password relay.Secret
-	// SASL is [Plain] by default.
-	SASL Mechanism
+	// SASL is "plain" (the default), "scram-sha-256" or "scram-sha-512".
+	SASL string
 	// TLS turns TLS on.
 	TLS *tls.Config
 	// Compression is "snappy" (the default), "gzip", "lz4", "zstd" or "none".
@@ -53,7 +50,7 @@ func ParseURL(raw string) (Config, error) {
 		Topic:           u.String("topic"),
 		User:            u.Login(),
 		Password:        relay.NewSecret(u.Password()),
-		SASL:            Mechanism(u.OneOf("sasl", string(Plain), string(ScramSHA256), string(ScramSHA512))),
+		SASL:            u.OneOf("sasl", saslPlain, saslScram256, saslScram512),
 		TLS:             u.TLS(false),
 		Compression:     u.OneOf("compression", "snappy", "gzip", "lz4", "zstd", "none"),
 		MaxMessageBytes: int(u.Bytes("max_message_bytes")),
