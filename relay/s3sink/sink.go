@@ -108,9 +108,11 @@ func (s *Sink) put(ctx context.Context, messages []*relay.Message) error {
 	ctx, cancel := context.WithTimeout(ctx, s.config.Timeout)
 	defer cancel()
 	for try := 1; ; try++ {
-		_, err := s.client.PutObject(ctx, s.config.Bucket, name, bytes.NewReader(body.Bytes()), int64(body.Len()), options)
+		object, err := s.client.PutObject(ctx, s.config.Bucket, name, bytes.NewReader(body.Bytes()), int64(body.Len()), options)
 		answer := minio.ToErrorResponse(err)
 		switch {
+		case err == nil && object.ETag == "":
+			return relay.Unavailable(s.explain(errors.New("the answer has no ETag: is the endpoint an S3 store?")))
 		case err == nil, answer.StatusCode == http.StatusPreconditionFailed:
 			return nil // The same name means the same content.
 		case answer.Code == "ConditionalRequestConflict" && try < 3:

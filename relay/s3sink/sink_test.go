@@ -7,6 +7,8 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"path"
 	"path/filepath"
@@ -166,6 +168,13 @@ func TestSeaweedFS(t *testing.T) {
 			Deduplicates: true,
 		})
 	})
+}
+
+func TestAWebServerIsNoStore(t *testing.T) {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "<h1>Welcome</h1>") }))
+	defer server.Close()
+	sink := open(t, "s3://events?region=us-east-1&endpoint="+server.URL+keys)
+	assert.Contains(t, sinkenv.Write(t, sink, "unavailable", sinkenv.Message("s", "", "1")), "endpoint")
 }
 
 func TestBadURLs(t *testing.T) {
