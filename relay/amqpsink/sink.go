@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -120,8 +121,13 @@ func (s *Sink) noteReturns(c *connection, round []*publishing, outcomes []error)
 
 func (s *Sink) judge(reason error) error {
 	err := fmt.Errorf("publish to exchange %q: %w", s.config.Exchange, reason)
-	if closed, ok := errors.AsType[*amqp.Error](reason); ok && closed.Code == amqp.PreconditionFailed {
+	closed, ok := errors.AsType[*amqp.Error](reason)
+	_, fixed := s.routingKey.Fixed()
+	switch {
+	case ok && closed.Code == amqp.PreconditionFailed:
 		return ordered.Suspect(relay.Reject(err)) // Larger than max_message_size.
+	case ok && closed.Code == amqp.AccessRefused && strings.Contains(closed.Reason, "access to topic") && !fixed:
+		return ordered.Suspect(err) // Other messages may have better routing keys.
 	}
 	return relay.Unavailable(err)
 }

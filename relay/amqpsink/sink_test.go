@@ -30,6 +30,12 @@ type rabbit struct {
 	address, url string
 }
 
+const definitions = `{
+	"vhosts": [{"name": "/"}],
+	"users": [{"name": "app", "password": "secret", "tags": ""}],
+	"permissions": [{"user": "app", "vhost": "/", "configure": ".*", "write": ".*", "read": ".*"}],
+	"topic_permissions": [{"user": "app", "vhost": "/", "exchange": "amq.topic", "write": "^(?!forbidden)", "read": ".*"}]}`
+
 func startRabbitMQ(t *testing.T) rabbit {
 	// Debian's wrapper on the PATH would start the system's node.
 	program := "/usr/lib/rabbitmq/bin/rabbitmq-server"
@@ -64,7 +70,7 @@ func startRabbitMQ(t *testing.T) rabbit {
 			fmt.Sprintf("[{syslog, [{protocol, {rfc3164, udp, [{ip, {127,0,0,1}}]}}, {dest_port, %d}]}].", sinkenv.Port(t))),
 		"RABBITMQ_ENABLED_PLUGINS_FILE=" + r.File(t, "plugins", "[]."),
 		"RABBITMQ_CONFIG_FILE=" + r.File(t, "rabbitmq.conf", "listeners.tcp.1 = "+r.address+
-			"\ndefault_user = app\ndefault_pass = secret\nmax_message_size = 1000000\n"),
+			"\nmax_message_size = 1000000\nload_definitions = "+r.File(t, "definitions.json", definitions)+"\n"),
 	}
 	r.Ready = func() error {
 		conn, err := amqp.Dial(r.url)
@@ -134,6 +140,14 @@ func TestRabbitMQ(t *testing.T) {
 		assert.Contains(t, sinkenv.Write(t, sink, "failed skipped stored"+strings.Repeat(" failed", 1500), batch...), `routing key "to.unbound"`)
 		assert.Len(t, r.take(t, "to.bound"), 1)
 		sinkenv.Write(t, open(t, r.url), "rejected", sinkenv.Message("amq.rabbitmq.reply-to.x", "", "1"))
+	})
+	t.Run("ForbiddenRoutingKey", func(t *testing.T) {
+		r.declare(t, "allowed", nil)
+		url := r.url + "?exchange=amq.topic"
+		assert.Contains(t, sinkenv.Write(t, open(t, url), "failed skipped stored",
+			sinkenv.Message("forbidden", "k", "1"), sinkenv.Message("allowed", "k", "2"), sinkenv.Message("allowed", "", "3")), "forbidden")
+		assert.Len(t, r.take(t, "allowed"), 1)
+		sinkenv.Write(t, open(t, url+"&routing_key=forbidden"), "unavailable", sinkenv.Message("s", "", "1"))
 	})
 	t.Run("FullQueue", func(t *testing.T) {
 		r.declare(t, "small", amqp.Table{"x-max-length": int32(1), "x-overflow": "reject-publish"})
