@@ -100,6 +100,13 @@ func (f File) Parse(data []byte) ([]Route, error) {
 		if routes[i], err = f.route(resolve(item), defaults); err != nil {
 			return nil, err
 		}
+		if j := slices.IndexFunc(routes[:i], routes[i].sharesSource); j >= 0 {
+			remedy := "copy the queue with 'postern bind'"
+			if routes[i].FromStream() {
+				remedy = "give each route its own consumer"
+			}
+			return nil, routes[i].Blame("from", fmt.Errorf("the route on line %d has the same source, and each would get only some of its messages: %s", list.Content[j].Line, remedy))
+		}
 		if line, taken := named[routes[i].Name]; taken {
 			return nil, routes[i].Blame("name", fmt.Errorf("%q is also the route on line %d: give each route its own name", routes[i].Name, line))
 		}

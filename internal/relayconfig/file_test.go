@@ -125,6 +125,16 @@ routes:
 	assert.NotContains(t, effective(t, text), "hunter2")
 }
 
+func TestTwoRoutesDoNotSplitOneSource(t *testing.T) {
+	t.Parallel()
+	for from, want := range map[string]string{"q": "postern bind", "nats://hunter2@h/S?consumer=c": "own consumer"} {
+		_, err := file().Parse([]byte("routes:\n- {name: a, to: 'nats://a', from: '" + from + "'}\n- {name: b, to: 'nats://b', from: '" + from + "'}\n"))
+		assert.ErrorContains(t, err, "relay.yaml:3: from: the route on line 2")
+		require.ErrorContains(t, err, want)
+		assert.NotContains(t, err.Error(), "hunter2")
+	}
+}
+
 func TestMistakesAreNamedWithTheirLine(t *testing.T) {
 	t.Parallel()
 	const route = "routes:\n  - from: q\n    to: nats://h\n"
@@ -155,11 +165,11 @@ func TestMistakesAreNamedWithTheirLine(t *testing.T) {
 		route + "    shutdown_timeout: 1s\n": "relay.yaml:4: shutdown_timeout concerns the whole relay",
 		route + "retry_limit: 1ms\n":         "relay.yaml:4: retry_limit: must not be less",
 		route + "---\n" + route:              "relay.yaml:5: a second document",
-		route + route[len("routes:\n"):]:     `relay.yaml:4: name: "q" is also the route on line 2`,
-		"routes:\n  - &a {<<: *a}\n":         "merges itself",
-		stream:                               "relay.yaml:4: from: name the durable consumer",
-		stream + "      consumr: c\n":        `relay.yaml:5: from: parameter "consumr" is unknown: did you mean "consumer"?`,
-		stream + "    hold_keys: true\n":     "relay.yaml:5: hold_keys: applies to a route from a queue",
+		route + route[len("routes:\n"):] + "    schema: other\n": `relay.yaml:4: name: "q" is also the route on line 2`,
+		"routes:\n  - &a {<<: *a}\n":                             "merges itself",
+		stream:                                                   "relay.yaml:4: from: name the durable consumer",
+		stream + "      consumr: c\n":                            `relay.yaml:5: from: parameter "consumr" is unknown: did you mean "consumer"?`,
+		stream + "    hold_keys: true\n":                         "relay.yaml:5: hold_keys: applies to a route from a queue",
 	} {
 		_, err := file().Parse([]byte(text))
 		if assert.ErrorContains(t, err, want, text) {

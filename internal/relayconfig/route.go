@@ -67,7 +67,7 @@ var queueOnly = []string{
 func (r *Route) AddFlags(f *pflag.FlagSet) {
 	f.StringVar(&r.From, "from", r.From, "`source`: a queue's name, or nats://host/STREAM?consumer=NAME")
 	f.StringVar(&r.To, "to", r.To, "`URL` of the sink: nats, http(s), file, postgres, mysql, s3, kafka, amqp(s) or redis(s)")
-	f.StringVar(&r.Name, "name", r.Name, "the route's `name` in logs and metrics (default: its queue or stream)")
+	f.StringVar(&r.Name, "name", r.Name, "the route's `name` in logs and metrics (default: its queue, or STREAM/CONSUMER)")
 	f.StringVar(&r.Database.PasswordFile, "database-password-file", r.Database.PasswordFile, "`file` with the database's password, read for each new connection")
 	f.StringVar(&r.Database.ListenURL, "listen-url", r.Database.ListenURL, "direct PostgreSQL `URL` for LISTEN, when --database-url names a pooler")
 
@@ -105,6 +105,10 @@ func (r *Route) settings() *pflag.FlagSet {
 
 // FromStream tells a route that reads a stream from one that reads a queue.
 func (r *Route) FromStream() bool { return strings.Contains(r.From, "://") }
+
+func (r *Route) sharesSource(other Route) bool {
+	return r.From == other.From && (r.FromStream() || r.Database == other.Database)
+}
 
 // Complete checks the settings against each other and names the route. given
 // tells whether a setting was made for this route in particular.
