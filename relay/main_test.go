@@ -329,7 +329,7 @@ func start(t *testing.T, routes ...relay.Route) running {
 
 func startWith(t *testing.T, config relay.Config) running {
 	t.Helper()
-	config.Logger = quiet
+	config.Logger = cmp.Or(config.Logger, quiet)
 	r, err := relay.New(config)
 	require.NoError(t, err)
 	ctx, cancel := context.WithCancel(context.Background())

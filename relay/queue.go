@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"time"
 
 	"github.com/postern-outbox/postern/broker"
@@ -45,14 +46,12 @@ func (s QueueSource) open(r *route) (func(context.Context) error, error) {
 	config.MaxBytes = cmp.Or(config.MaxBytes, defaultMaxBytes)
 	config.Drain = r.relay.config.Drain
 	config.ShutdownTimeout = r.relay.config.ShutdownTimeout
-	config.Logger = cmp.Or(config.Logger, r.log)
+	config.Logger = slog.New(withoutStalls{cmp.Or(config.Logger, r.log).Handler()})
 	config.Hooks = r.hooks(config.Hooks)
 	if err := config.Validate(); err != nil {
 		return nil, err
 	}
-	r.relay.feeding.Add(1)
 	return func(ctx context.Context) error {
-		defer r.relay.feeding.Add(-1)
 		for {
 			// Subscribe outlasts an outage, and returns early only for a schema that
 			// needs attention. Among other routes, this one waits for that.
@@ -71,6 +70,21 @@ func (s QueueSource) open(r *route) (func(context.Context) error, error) {
 			}
 		}
 	}, nil
+}
+
+// withoutStalls drops a subscriber's word that it waits or goes on. Its route
+// logs the same, along with the troubles that the subscriber does not see.
+type withoutStalls struct{ slog.Handler }
+
+func (h withoutStalls) Handle(ctx context.Context, record slog.Record) error {
+	if record.Message == "delivery is waiting" || record.Message == "delivery goes on" {
+		return nil
+	}
+	return h.Handler.Handle(ctx, record)
+}
+
+func (h withoutStalls) WithAttrs(attrs []slog.Attr) slog.Handler {
+	return withoutStalls{h.Handler.WithAttrs(attrs)}
 }
 
 func (r *route) handleBatch(ctx context.Context, leased []*subscriber.Message) []error {

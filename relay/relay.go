@@ -18,6 +18,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -28,8 +29,8 @@ import (
 // Config describes a relay. Zero means the default.
 type Config struct {
 	Routes []Route
-	// Drain ends each route once its source is empty. It waits for retries and
-	// for messages that other processes hold, but not for future timers.
+	// Drain ends Run once every source is empty. It waits for retries and for
+	// messages that other processes hold, but not for future timers.
 	Drain bool
 	// ShutdownTimeout is how long writes may go on after Run's context has
 	// ended. The default is 20 s.
@@ -43,7 +44,7 @@ type Config struct {
 // Route carries the messages of one source into one sink.
 type Route struct {
 	// Name identifies the route in logs and metrics. The default is the name of
-	// its queue or stream.
+	// its queue, or STREAM/CONSUMER.
 	Name   string
 	Source Source
 	// Sink stays open after the relay has stopped: its maker closes it.
@@ -68,9 +69,8 @@ type Relay struct {
 	config  Config
 	routes  []*route
 	started atomic.Bool
-	// feeding counts the queue routes that are still running. They may fill a
-	// stream that another route is draining.
-	feeding atomic.Int32
+	// written counts the writes that have ended, on all routes.
+	written atomic.Int64
 }
 
 // New checks the configuration. It connects to nothing.
@@ -124,6 +124,13 @@ func (r *Relay) Run(ctx context.Context) error {
 	}
 	routes.Wait()
 	return errors.Join(errs...)
+}
+
+// drained reports whether every route has ended, or has found its source empty
+// since the last write of any route, which may have gone into that source.
+func (r *Relay) drained() bool {
+	written := r.written.Load()
+	return !slices.ContainsFunc(r.routes, func(route *route) bool { return route.emptyUntil.Load() <= written })
 }
 
 // Status returns a snapshot of every route, in the order of the configuration.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"runtime/debug"
 	"slices"
 	"sync"
@@ -34,6 +35,9 @@ type route struct {
 	// writes goes up when a write begins and when it ends.
 	writes  atomic.Int64
 	writing atomic.Int32
+	// emptyUntil is the value of [Relay.written] from which the source is no
+	// longer known to be empty.
+	emptyUntil atomic.Int64
 }
 
 func newRoute(relay *Relay, spec Route) *route {
@@ -48,6 +52,7 @@ func (r *route) run(ctx context.Context) error {
 	r.stopping = ctx.Done()
 	r.log.Info("route started")
 	defer r.health.stop()
+	defer r.emptyUntil.Store(math.MaxInt64)
 
 	watchCtx, stopWatching := context.WithCancel(ctx)
 	var watcher sync.WaitGroup
@@ -75,6 +80,7 @@ func (r *route) watchSink(ctx context.Context) {
 		seen = r.writes.Load()
 		select {
 		case <-tick.C:
+			r.health.remind()
 		case <-ctx.Done():
 			return
 		}
@@ -151,6 +157,7 @@ func (r *route) write(ctx context.Context, batch []Message) (outcomes []error) {
 			err := fmt.Errorf("the sink returned %d outcomes for %d messages", len(outcomes), len(batch))
 			outcomes = slices.Repeat([]error{Unavailable(err)}, len(batch))
 		}
+		r.relay.written.Add(1)
 		r.observe(PhaseWrite, len(batch), time.Since(start))
 	}()
 	if r.relay.config.Observe != nil {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/base64"
 	"errors"
+	"log/slog"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -13,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -108,6 +110,31 @@ func TestAnOutageSpendsNoAttempts(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestOnlyTheRouteLogsAnOutage(t *testing.T) {
+	forEachSource(t, func(t *testing.T, f fixture) {
+		f.publish(t, messages("m", 1, 0)...)
+		var log bytes.Buffer
+		sink := (&recorder{}).answer(always(relay.Unavailable(err500)))
+		r := startWith(t, relay.Config{
+			Routes: []relay.Route{{Source: f.source(tuning{}), Sink: sink}}, Logger: slog.New(slog.NewTextHandler(&log, nil)),
+		})
+		eventually(t, "the sink has been probed", func() bool { return sink.triesOf("") >= 3 })
+		sink.answer(nil)
+		eventually(t, "it is delivered", func() bool { return r.Status()[0].Delivered == 1 })
+		require.NoError(t, r.stop())
+		assert.Regexp(t, `msg="route is waiting".*`+err500.Error(), log.String())
+		for line := range strings.Lines(log.String()) {
+			assert.Contains(t, line, `msg="route `)
+		}
+	})
+}
+
+func TestAnOutcomeNeedsNoCause(t *testing.T) {
+	t.Parallel()
+	assert.NotEmpty(t, relay.Reject(nil).Error())
+	assert.NotEmpty(t, (&relay.UnavailableError{RetryAfter: time.Second}).Error())
 }
 
 func TestAFailingDestinationIsNotHammered(t *testing.T) {
@@ -397,6 +424,23 @@ func TestADrainWaitsForTheRouteThatFeedsItsStream(t *testing.T) {
 	sink.requireOnceInOrder(t, published)
 }
 
+func TestADrainFollowsAChainOfStreams(t *testing.T) {
+	t.Parallel()
+	s := newStream(t)
+	_, err := s.js.CreateStream(t.Context(), jetstream.StreamConfig{Name: "COPY", Subjects: []string{"copy"}})
+	require.NoError(t, err)
+	published := messages("m", 100, 3)
+	s.publish(t, published...)
+	into, err := natssink.New(natssink.Config{NATS: s.nats, Subject: "copy"})
+	require.NoError(t, err)
+	defer into.Close()
+	copies, sink := s.streamSource(tuning{}), &recorder{}
+	copies.Stream = "COPY"
+	_, err = drain(t, relay.Route{Source: s.source(tuning{}), Sink: late{into}}, relay.Route{Source: copies, Sink: sink})
+	require.NoError(t, err)
+	sink.requireOnceInOrder(t, published)
+}
+
 type late struct{ relay.Sink }
 
 func (l late) Write(ctx context.Context, batch []relay.Message) []error {
@@ -410,11 +454,11 @@ func TestNewRefusesBadRoutes(t *testing.T) {
 	nameless := good
 	nameless.Consumer = ""
 	for want, routes := range map[string][]relay.Route{
-		"no routes":            nil,
-		"source and a sink":    {{Source: good}},
-		"needs a broker":       {{Source: relay.QueueSource{}, Sink: &recorder{}}},
-		"durable consumer":     {{Source: nameless, Sink: &recorder{}}},
-		`routes are named "S"`: {{Source: good, Sink: &recorder{}}, {Source: good, Sink: &recorder{}}},
+		"no routes":         nil,
+		"source and a sink": {{Source: good}},
+		"needs a broker":    {{Source: relay.QueueSource{}, Sink: &recorder{}}},
+		"durable consumer":  {{Source: nameless, Sink: &recorder{}}},
+		`are named "S/c"`:   {{Source: good, Sink: &recorder{}}, {Source: good, Sink: &recorder{}}},
 	} {
 		_, err := relay.New(relay.Config{Routes: routes})
 		assert.ErrorContains(t, err, want)

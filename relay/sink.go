@@ -61,7 +61,7 @@ var ErrSkipped = errors.New("an earlier message of the same key was not stored")
 // RejectedError is the outcome of a message that the destination can never store.
 type RejectedError struct{ Err error }
 
-func (e *RejectedError) Error() string { return e.Err.Error() }
+func (e *RejectedError) Error() string { return textOr(e.Err, "the destination rejected the message") }
 func (e *RejectedError) Unwrap() error { return e.Err }
 
 // Reject marks err as a fault of the message that no retry can mend.
@@ -75,8 +75,15 @@ type UnavailableError struct {
 	RetryAfter time.Duration
 }
 
-func (e *UnavailableError) Error() string { return e.Err.Error() }
+func (e *UnavailableError) Error() string { return textOr(e.Err, "the destination is unavailable") }
 func (e *UnavailableError) Unwrap() error { return e.Err }
 
 // Unavailable marks err as a fault of the destination, not of any message.
 func Unavailable(err error) error { return &UnavailableError{Err: err} }
+
+func textOr(err error, otherwise string) string {
+	if err == nil {
+		return otherwise
+	}
+	return err.Error()
+}

@@ -120,10 +120,7 @@ func (h *health) report(p part, err error) {
 	switch {
 	case len(reasons) > 0:
 		h.enter(Waiting)
-		if time.Since(h.warnedAt) >= reminderInterval {
-			h.warned, h.warnedAt = true, time.Now()
-			h.log.Warn("route is waiting", "reason", h.status.Reason)
-		}
+		h.warnIfDue()
 	case h.sinkKnown:
 		if h.warned {
 			h.warned = false
@@ -132,6 +129,20 @@ func (h *health) report(p part, err error) {
 		h.enter(Running)
 	default:
 		h.enter(Starting)
+	}
+}
+
+// remind logs a trouble that lasts without being reported again.
+func (h *health) remind() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.warnIfDue()
+}
+
+func (h *health) warnIfDue() {
+	if h.status.State == Waiting && time.Since(h.warnedAt) >= reminderInterval {
+		h.warned, h.warnedAt = true, time.Now()
+		h.log.Warn("route is waiting", "reason", h.status.Reason)
 	}
 }
 

@@ -67,7 +67,12 @@ const (
 	maxConcurrency = 1000
 )
 
-func (s StreamSource) defaultName() string { return cmp.Or(s.Stream, s.Consumer) }
+func (s StreamSource) defaultName() string {
+	if s.Stream == "" {
+		return s.Consumer
+	}
+	return s.Stream + "/" + s.Consumer
+}
 
 // Validate reports what is wrong with the settings. [New] checks the same.
 func (s StreamSource) Validate() error {

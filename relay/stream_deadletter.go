@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"strconv"
 	"strings"
 	"time"
@@ -22,10 +23,13 @@ const (
 	deadSubject  = deadPrefix + "Subject"
 	deadPosition = deadPrefix + "Position"
 	deadTime     = deadPrefix + "Time"
-	// deadPayload holds the sequence of a message without headers, stored just
-	// before, that carries a payload too large to travel with them.
+	// deadPayload holds the sequence of a message, stored just before, that carries
+	// the payload and the producer's headers when they leave no room for these.
 	deadPayload = deadPrefix + "Payload"
 )
+
+// codeHeaderTooLarge is the server's refusal of more than 64 KiB of headers.
+const codeHeaderTooLarge = 10097
 
 func (s StreamSource) deadLetterSubject(stream string) string {
 	if s.DeadLetterSubject != "" {
@@ -55,15 +59,16 @@ func (s StreamSource) storeDeadLetter(ctx context.Context, link *natsconn.Link, 
 		return fmt.Errorf("subject %q leads back into stream %s: set dead_letter_subject to one outside it", subject, stream)
 	}
 
-	letter := &nats.Msg{Subject: subject, Header: deadLetterHeader(m, attempts, cause), Data: m.Payload}
-	letter.Header.Set(jetstream.MsgIDHeader, s.Consumer+":"+m.Position)
-	_, err = conn.JetStream.PublishMsg(ctx, letter)
-	if errors.Is(err, nats.ErrMaxPayload) {
+	own, added := producerHeader(m), deadLetterHeader(m, attempts, cause)
+	added.Set(jetstream.MsgIDHeader, s.Consumer+":"+m.Position)
+	both := maps.Clone(own)
+	maps.Copy(both, added)
+	_, err = conn.JetStream.PublishMsg(ctx, &nats.Msg{Subject: subject, Header: both, Data: m.Payload})
+	if refusal, ok := errors.AsType[*jetstream.APIError](err); ok && refusal.ErrorCode == codeHeaderTooLarge || errors.Is(err, nats.ErrMaxPayload) {
 		var ack *jetstream.PubAck
-		if ack, err = conn.JetStream.Publish(ctx, subject, m.Payload); err == nil {
-			letter.Data = nil
-			letter.Header.Set(deadPayload, strconv.FormatUint(ack.Sequence, 10))
-			_, err = conn.JetStream.PublishMsg(ctx, letter)
+		if ack, err = conn.JetStream.PublishMsg(ctx, &nats.Msg{Subject: subject, Header: own, Data: m.Payload}); err == nil {
+			added.Set(deadPayload, strconv.FormatUint(ack.Sequence, 10))
+			_, err = conn.JetStream.PublishMsg(ctx, &nats.Msg{Subject: subject, Header: added})
 		}
 	}
 	if err != nil {
@@ -86,15 +91,23 @@ func (s StreamSource) deadLetterStream(ctx context.Context, conn *natsconn.Conn,
 	return config
 }
 
+func producerHeader(m *Message) nats.Header {
+	header := nats.Header{}
+	for name, value := range m.Headers {
+		if name == "Status" && len(m.Payload) == 0 {
+			name = natsconn.StatusHeader
+		}
+		// A name that the client cannot send would keep the letter from being stored.
+		if !strings.HasPrefix(name, deadPrefix) && !strings.ContainsFunc(name, badInHeaderName) {
+			header.Set(name, natsconn.EncodeValue(value))
+		}
+	}
+	return header
+}
+
 func deadLetterHeader(m *Message, attempts int, cause error) nats.Header {
 	header := nats.Header{}
 	set := func(name, value string) { header.Set(name, natsconn.EncodeValue(value)) }
-	for name, value := range m.Headers {
-		// A name that the client cannot send would keep the letter from being stored.
-		if !strings.HasPrefix(name, deadPrefix) && !strings.ContainsFunc(name, badInHeaderName) {
-			set(name, value)
-		}
-	}
 	set(natsconn.IDHeader, m.ID)
 	if m.Key != "" {
 		set(natsconn.KeyHeader, m.Key)
@@ -186,6 +199,7 @@ func (s StreamSource) readDeadLetters(ctx context.Context, stream jetstream.Stre
 				return nil, 0, fmt.Errorf("the payload of sequence %d: %w", raw.Sequence, err)
 			}
 			raw.Data, sequences = payload.Data, append(sequences, sequence)
+			maps.Copy(raw.Header, payload.Header)
 		}
 		at, _ := time.Parse(time.RFC3339Nano, get(deadTime))
 		m := streamMessage(origin, get(deadPosition), get(deadSubject), raw.Header, raw.Data, at)

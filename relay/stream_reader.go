@@ -190,6 +190,9 @@ func (sr *streamReader) write(ctx context.Context, batch []*delivery) []error {
 	for i, err := range outcomes {
 		d := batch[i]
 		kind := kindOf(err)
+		if kind == stored && d.unburied {
+			sr.route.health.report(deadLetterPart, nil)
+		}
 		if stuck[d.Key] {
 			outcomes[i] = ErrSkipped // It follows the earlier message, whatever the sink said.
 			continue
@@ -219,7 +222,7 @@ func (sr *streamReader) write(ctx context.Context, batch []*delivery) []error {
 			trouble = sr.source.storeDeadLetter(ctx, sr.link, &d.Message, d.attempts+1, err)
 		}
 		if trouble != nil {
-			outcomes[i] = &deferredError{trouble}
+			outcomes[i], d.unburied = &deferredError{trouble}, true
 			continue
 		}
 		sr.route.log.Warn("message dead-lettered", "id", d.ID, "error", errorText(err))

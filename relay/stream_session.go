@@ -325,12 +325,17 @@ func (sr *streamReader) sendAcks() error {
 // drained reports whether a drain is complete.
 func (sr *streamReader) drained(ctx context.Context) bool {
 	s, relay := sr.session, sr.route.relay
-	if !relay.config.Drain || !s.cameEmpty || sr.window.count > 0 || relay.feeding.Load() > 0 {
+	if !relay.config.Drain || !s.cameEmpty || sr.window.count > 0 {
 		return false
 	}
 	s.cameEmpty = false
+	written := relay.written.Load()
 	consumer, err := s.conn.JetStream.Consumer(ctx, s.info.Stream, s.info.Name)
-	return err == nil && consumer.CachedInfo().NumPending == 0 && consumer.CachedInfo().NumAckPending == 0
+	if err != nil || consumer.CachedInfo().NumPending > 0 || consumer.CachedInfo().NumAckPending > 0 {
+		return false
+	}
+	sr.route.emptyUntil.Store(written + 1)
+	return relay.drained()
 }
 
 // stopFetching lets a fetch that is bringing messages end, and withdraws one

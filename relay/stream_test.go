@@ -239,6 +239,23 @@ func TestReplay(t *testing.T) {
 	assert.Zero(t, dead.CachedInfo().State.Msgs)
 }
 
+func TestHeadersAtTheServersLimitStillMakeADeadLetter(t *testing.T) {
+	t.Parallel()
+	s := newStream(t)
+	published := messages("m", 1, 1)
+	published[0].Headers = map[string]string{"Note": strings.Repeat("x", 65_400)}
+	s.publish(t, published...)
+	source, sink := s.streamSource(tuning{}), (&recorder{}).answer(always(relay.Reject(err500)))
+	assert.EqualValues(t, 1, mustDrain(t, relay.Route{Source: source, Sink: sink}).DeadLettered)
+
+	source.Replay = true
+	mustDrain(t, relay.Route{Source: source, Sink: sink.answer(nil)})
+	sink.requireOnceInOrder(t, published)
+	replayed := sink.stored()[0]
+	replayed.Origin, replayed.Position, replayed.Time = published[0].Origin, "", time.Time{}
+	assert.True(t, assert.ObjectsAreEqual(published[0], replayed), "the message changed")
+}
+
 func TestNoAckUntilTheDeadLetterIsStored(t *testing.T) {
 	t.Parallel()
 	s := newStream(t)
@@ -258,6 +275,35 @@ func TestNoAckUntilTheDeadLetterIsStored(t *testing.T) {
 	eventually(t, "it is acknowledged", func() bool { return s.remaining(t) == 0 })
 	assert.Len(t, s.deadLetters(t), 1)
 	r.awaitState(t, 0, relay.Running)
+}
+
+func TestARouteResumesWhenItsWouldBeDeadLetterIsDelivered(t *testing.T) {
+	t.Parallel()
+	s := newStream(t)
+	s.publish(t, messages("m", 1, 0)...)
+	source, sink := s.streamSource(tuning{}), (&recorder{}).answer(always(relay.Reject(err500)))
+	source.DeadLetterSubject = "orders.dead"
+	r := start(t, relay.Route{Source: source, Sink: sink})
+	require.Contains(t, r.awaitState(t, 0, relay.Waiting).Reason, "store a dead letter")
+	sink.answer(nil)
+	r.awaitState(t, 0, relay.Running)
+}
+
+func TestReplayTakesNoLetterForTheServersSignal(t *testing.T) {
+	t.Parallel()
+	s := newStream(t)
+	_, err := s.js.CreateStream(t.Context(), jetstream.StreamConfig{Name: deadStream, Subjects: []string{"postern.dead.>"}, AllowDirect: true})
+	require.NoError(t, err)
+	published := messages("m", 2, 1)
+	published[0].Payload, published[0].Headers = nil, map[string]string{"Status": "404"}
+	s.publish(t, published...)
+	source, sink := s.streamSource(tuning{}), (&recorder{}).answer(always(relay.Reject(err500)))
+	mustDrain(t, relay.Route{Source: source, Sink: sink})
+
+	source.Replay = true
+	mustDrain(t, relay.Route{Source: source, Sink: sink.answer(nil)})
+	sink.requireOnceInOrder(t, published)
+	assert.Equal(t, published[0].Headers, sink.stored()[0].Headers)
 }
 
 func TestDeadLettersDoNotLoopIntoTheirStream(t *testing.T) {

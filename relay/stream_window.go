@@ -18,6 +18,8 @@ type delivery struct {
 	due      time.Time
 	// touched is when the server's AckWait last began.
 	touched time.Time
+	// unburied is set once storing the message's dead letter has failed.
+	unburied bool
 }
 
 // window holds the deliveries that one relay is responsible for, and hands them
