@@ -70,7 +70,7 @@ func (b *bug) plant(ctx context.Context, d *database) error {
 	})
 }
 
-// catchPlantedBugs makes a short run with each chosen bug, and fails if the checker misses one.
+// catchPlantedBugs plants each chosen bug, and fails if the checker misses one.
 func catchPlantedBugs(ctx context.Context, o options) error {
 	names := []string{"all"}
 	for _, b := range bugs {
@@ -83,18 +83,36 @@ func catchPlantedBugs(ctx context.Context, o options) error {
 		if o.plant != "all" && o.plant != b.name {
 			continue
 		}
-		o.only = b.faults
-		r, err := run(ctx, o, &b)
-		if err != nil {
-			return fmt.Errorf("%s: %w", b.name, err)
-		}
-		for _, symptom := range b.symptoms {
-			n := r.Total(symptom)
-			if n == 0 {
-				return fmt.Errorf("the planted bug %s was missed: no message of %d is %s", b.name, r.Committed, symptom)
-			}
-			fmt.Printf("caught %s: %d of %d messages %s\n", b.name, n, r.Committed, symptom)
+		if err := b.catch(ctx, o); err != nil {
+			return fmt.Errorf("the planted bug %s: %w", b.name, err)
 		}
 	}
 	return nil
+}
+
+// runsPerBug allows for chance: a bug does harm only when processes interleave badly.
+const runsPerBug = 8
+
+// catch makes short runs with the bug until each of its symptoms has shown.
+func (b *bug) catch(ctx context.Context, o options) error {
+	o.only = b.faults
+	unseen := slices.Clone(b.symptoms)
+	for range runsPerBug {
+		r, err := run(ctx, o, b)
+		if err != nil {
+			return err
+		}
+		unseen = slices.DeleteFunc(unseen, func(symptom check.Violation) bool {
+			n := r.Total(symptom)
+			if n > 0 {
+				fmt.Printf("caught %s: %d of %d messages %s\n", b.name, n, r.Committed, symptom)
+			}
+			return n > 0
+		})
+		if len(unseen) == 0 {
+			return nil
+		}
+		o.seed++
+	}
+	return fmt.Errorf("it was missed: in %d runs, no message was %s", runsPerBug, unseen[0])
 }
