@@ -37,6 +37,7 @@ type claimer struct {
 	foundAt      time.Time // when a claim last leased something
 	blockedSince time.Time
 	impatient    bool
+	woken        bool // a notification ended the last wait
 	// parkingOwed is how long claims must park before one may look ahead again.
 	parkingOwed time.Duration
 	toldPaused  bool
@@ -90,9 +91,10 @@ func (c *claimer) claim() error {
 	c.claiming = false
 	c.expectMore = claimed.More && len(claimed.Rows) == req.Count
 	c.keysWait = claimed.Waiting || claimed.Blocked
-	if err != nil {
+	if err != nil || claimed.Lone {
 		c.ended = append(c.ended, req.Ended...)
-	} else if len(claimed.Rows) > 0 {
+	}
+	if len(claimed.Rows) > 0 {
 		c.admit(req.Token, claimed.Rows, asked)
 	}
 	c.probing = false
@@ -124,7 +126,7 @@ func (c *claimer) request() store.Request {
 	defer c.mu.Unlock()
 	req := store.Request{
 		Token: rand.Int64(), Lease: c.cfg.Lease, Count: c.leaseSize(), Bytes: max(min(c.cfg.MaxBytes/2, c.cfg.MaxBytes-c.heldBytes), 1),
-		Mine: slices.Collect(maps.Keys(c.leases)), Ended: c.ended, Stalled: c.sweepLanes(), Impatient: c.impatient,
+		Mine: slices.Collect(maps.Keys(c.leases)), Ended: c.ended, Stalled: c.sweepLanes(), Impatient: c.impatient, Woken: c.woken,
 	}
 	req.Scan = req.Count
 	if c.last.Parking && c.leased < req.Count || c.impatient {
@@ -134,6 +136,6 @@ func (c *claimer) request() store.Request {
 			req.Scan = req.Count
 		}
 	}
-	c.ended, c.claiming, c.lookAgain, c.probing = nil, true, false, c.paused
+	c.ended, c.claiming, c.lookAgain, c.probing, c.woken = nil, true, false, c.paused, false
 	return req
 }

@@ -51,6 +51,7 @@ func (c *claimer) idle(ctx context.Context) (drained bool, err error) {
 			case <-ctx.Done():
 				return false, nil
 			case <-notified:
+				c.woken = true
 				return false, nil
 			case <-c.wakeClaimer:
 			case <-timeout:

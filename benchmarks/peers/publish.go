@@ -97,7 +97,7 @@ type latency struct{ system transactional }
 
 func (lt latency) measure(ctx context.Context, l *lab) (figures, error) {
 	const warmUp = 10
-	load := rig.Load{Messages: warmUp + l.scaled(150)}
+	load := rig.Load{Messages: warmUp + l.scaled(500)}
 	return l.onSite(ctx, lt.system, func(s *site) (figures, error) {
 		publish, err := lt.system.txPublisher(s.pool)
 		if err != nil {

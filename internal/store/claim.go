@@ -34,6 +34,8 @@ type Request struct {
 	Stalled   []string
 	Impatient bool
 	LookAhead bool
+	// Woken means that a notification ended a sleep, so one new message is likely.
+	Woken bool
 }
 
 // Claimed is a lease, possibly empty, and what the claim saw of the queue. The
@@ -41,6 +43,8 @@ type Request struct {
 type Claimed struct {
 	Rows                            []Row // by seq; the next claim reuses the slice
 	More, Blocked, Parking, Waiting bool
+	// Lone means that the ended leases were not removed, and must be named again.
+	Lone bool
 	// Advanced is whether the cursor moved forward.
 	Advanced bool
 	// NextDue is zero when no timer or retry is pending.
@@ -66,6 +70,10 @@ func (q *Queue) Claim(ctx context.Context, req Request) (Claimed, error) {
 	rewinding := began.After(q.rewindAt)
 	if rewinding {
 		next.rewind()
+	} else if req.Woken && len(req.Mine) == 0 && q.loneOdds.worthTrying() {
+		if claimed, err := q.claimLone(ctx, req); err != nil || claimed.Rows != nil {
+			return claimed, err
+		}
 	}
 	from := next.seq
 
@@ -143,10 +151,12 @@ const (
 	postgresEpoch = 946_684_800_000_000
 )
 
+var errMalformedMessage = errors.New("the database returned a malformed message")
+
 // decodeRow reads the columns of _fetch, in binary format.
 func decodeRow(v [][]byte) (Row, error) {
 	if len(v) < 10 || len(v[0]) != 8 || len(v[1]) != 8 || len(v[2]) != 4 || len(v[3]) != 4 || len(v[4]) != 1 {
-		return Row{}, errors.New("the database returned a malformed message")
+		return Row{}, errMalformedMessage
 	}
 	row := Row{
 		Seq:       int64(binary.BigEndian.Uint64(v[0])),

@@ -137,4 +137,11 @@ func (p *fixture) tour() {
 		left -= len(deleted)
 	}
 	require.Zero(t, left)
+
+	p.claim(Request{Count: 1})
+	p.exec(publishKeyed)
+	lone := p.wake()
+	require.Len(t, lone.Rows, 1)
+	_, err = p.queue.Ack(ctx, []int64{lone.Rows[0].Seq}, []int64{p.token}, true)
+	require.NoError(t, err)
 }

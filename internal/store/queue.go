@@ -7,7 +7,7 @@ import (
 
 // statements are the calls into migrations/sql, which says what each locks and reads.
 type statements struct {
-	peek, claim, fetch, ack, ackOrAbort, giveBack, renew, end, backlog string
+	peek, claim, claimLone, fetch, ack, ackOrAbort, giveBack, renew, end, backlog string
 }
 
 const (
@@ -25,6 +25,7 @@ type Queue struct {
 
 	rows     []Row
 	cursor   cursor
+	loneOdds loneOdds
 	rewindAt time.Time
 	// A rewind may take several claims to get back to rewoundFrom, which is zero otherwise.
 	rewoundFrom int64
@@ -40,6 +41,7 @@ func (db *DB) Open(queue string) (*Queue, error) {
 	return &Queue{db: db, name: []byte(queue), cursor: newCursor(), sql: statements{
 		peek:       render(`SELECT * FROM @schema@._peek($1, $2)`),
 		claim:      render(`SELECT * FROM @schema@._claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)`),
+		claimLone:  render(`SELECT * FROM @schema@._claim_lone($1, $2, $3, $4, $5)`),
 		fetch:      render(`SELECT * FROM @schema@._fetch($1, $2)`),
 		ack:        render(`SELECT ARRAY(SELECT * FROM @schema@._ack($1, $2, $3, $4))`),
 		ackOrAbort: render(`SELECT FROM @schema@._ack_or_abort($1::text, $2::bigint, $3::bigint)`),

@@ -104,6 +104,10 @@ func (f *fields) moment() time.Time {
 	if value == nil {
 		return time.Time{}
 	}
+	return fromNow(f.parse(value))
+}
+
+func fromNow(microseconds int64) time.Time {
 	const farEnough = int64(24 * time.Hour / time.Microsecond)
-	return time.Now().Add(time.Duration(min(f.parse(value), farEnough)) * time.Microsecond)
+	return time.Now().Add(time.Duration(min(microseconds, farEnough)) * time.Microsecond)
 }

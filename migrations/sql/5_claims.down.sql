@@ -1,6 +1,7 @@
 SET LOCAL lock_timeout = '5s';
 
 DROP FUNCTION
+    @schema@._claim_lone,
     @schema@._claim,
     @schema@._has_backlog,
     @schema@._peek,

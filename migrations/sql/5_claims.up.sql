@@ -286,3 +286,50 @@ BEGIN
     waiting := waiting OR parking;
 END
 $$;
+
+-- The short way for a subscriber that is woken with empty hands. If all there is
+-- to do is one small new message, it leases that and returns it as _fetch would.
+-- Otherwise it changes nothing and returns no row, and _claim must follow. The
+-- cursor stays, and so do the ended leases.
+CREATE FUNCTION @schema@._claim_lone(q text, c @schema@._cursor, lease_token bigint, lease_us bigint, ended bigint[])
+RETURNS TABLE (
+    seq bigint, created_at timestamptz, attempts integer, crashes integer, contested boolean,
+    id text, key text, subject text, headers text, payload bytea,
+    next_due_us bigint,
+    far boolean -- the scan may have passed many deleted rows, so the cursor should move
+) LANGUAGE plpgsql @pinned@ SET lock_timeout = '10s' AS $$
+DECLARE
+    moment timestamptz := @schema@._take_turn(q);
+BEGIN
+    RETURN QUERY
+    WITH lone AS (
+        SELECT m.seq, m.created_at, m.attempts, m.crashes, false, m.id, m.key, m.subject, m.headers::text, m.payload,
+               (date_part('epoch', nullif(next.due, 'infinity') - moment) * 1e6)::bigint, m.seq - f.seq > 10000
+        FROM @schema@._scan_start(c) f,
+             LATERAL (SELECT x.*, lead(x.seq) OVER (ORDER BY x.seq) AS follower FROM @schema@.messages x
+                      WHERE x.queue = q AND x.seq >= f.seq ORDER BY x.seq LIMIT 1) m,
+             (SELECT least(
+                (SELECT t.due_at FROM @schema@.messages t
+                 WHERE t.queue = q AND t.due_at >= c.timer_at AND (t.due_at, t.seq) > (c.timer_at, c.timer_seq)
+                 ORDER BY t.due_at, t.seq LIMIT 1),
+                (SELECT w.due_at FROM @schema@.waiting_keys w WHERE w.queue = q AND w.due_at >= c.keys_at ORDER BY w.due_at LIMIT 1)
+              ) AS due OFFSET 0) next
+        WHERE @schema@._is_current(c) AND current_setting('synchronous_commit') <> 'off'
+          AND m.follower IS NULL AND m.due_at IS NULL AND m.dedup_key IS NULL
+          -- This much fits the server's send buffer, so a client that stops reading holds no lock.
+          AND octet_length(m.payload) + coalesce(octet_length(m.headers::text), 0) <= 4096
+          AND (next.due <= moment) IS NOT TRUE
+          AND NOT EXISTS (SELECT FROM @schema@.paused_queues p WHERE p.queue = q)
+          AND (m.key IS NULL OR (SELECT true FROM @schema@.waiting_keys w WHERE w.key = m.key AND w.queue || '' = q) IS NULL)
+          AND NOT EXISTS (
+              SELECT FROM @schema@.leases l WHERE l.queue = q AND l.expires_at >= c.leases_at
+              AND (l.expires_at <= moment OR l.last_seq >= m.seq OR hashtext(m.key) = ANY (l.key_hashes) AND l.token <> ALL (ended)))
+    ), leased AS (
+        INSERT INTO @schema@.leases (token, expires_at, last_seq, has_parked, queue, seqs, key_hashes)
+        SELECT lease_token, moment + lease_us * interval '1 microsecond', m.seq, false, q, ARRAY[m.seq],
+               CASE WHEN m.key IS NOT NULL THEN ARRAY[hashtext(m.key)] END
+        FROM lone m
+    )
+    SELECT * FROM lone;
+END
+$$;
