@@ -81,28 +81,18 @@ func (s *Sink) Write(ctx context.Context, batch []relay.Message) []error {
 	return s.table.Write(ctx, s.db, batch)
 }
 
-// insert takes one round trip: a pgx batch is one implicit transaction.
 func (s *Sink) insert(ctx context.Context, rows []*table.Row) error {
-	var batch pgx.Batch
-	batch.Queue(durableSQL)
-	batch.Queue(s.sql.insert, arrays(rows)...)
-	return s.pool.SendBatch(ctx, &batch).Close()
+	return s.withRows(ctx, s.sql.insert, rows)
 }
 
-// arrays turns rows into the arguments of fromArrays.
-func arrays(rows []*table.Row) []any {
-	var text [9][]string
-	for i := range text {
-		text[i] = make([]string, len(rows))
-	}
-	times := make([]time.Time, len(rows))
-	for i, r := range rows {
-		for column, value := range [...]string{r.RowKey, r.ID, r.Origin, r.Position, r.Subject, r.Key, r.Headers, r.Encoding, r.Payload} {
-			text[column][i] = value
-		}
-		times[i] = r.Time
-	}
-	return []any{text[0], text[1], text[2], text[3], text[4], text[5], text[6], times, text[7], text[8]}
+// withRows runs a statement on fromArrays in one round trip: a batch is one implicit transaction.
+func (s *Sink) withRows(ctx context.Context, statement string, rows []*table.Row) error {
+	var batch pgconn.Batch
+	batch.ExecParams(durableSQL, nil, nil, nil, nil)
+	batch.ExecParams(statement, arrays(rows), nil, binaryFormat, nil)
+	return s.pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
+		return conn.Conn().PgConn().ExecBatch(ctx, &batch).Close()
+	})
 }
 
 func (s *Sink) insertByCopy(ctx context.Context, rows []*table.Row) error {
@@ -179,7 +169,7 @@ func (s *Sink) Check(ctx context.Context) error {
 	switch {
 	case err != nil:
 	case exists:
-		_, err = s.pool.Exec(ctx, "EXPLAIN "+s.sql.insert, arrays(nil)...)
+		err = s.withRows(ctx, "EXPLAIN "+s.sql.insert, nil)
 	case !s.table.Create:
 		err = table.ErrMissing
 	case !mayCreate:

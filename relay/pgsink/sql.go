@@ -33,7 +33,9 @@ const insertSQL = `INSERT INTO %s AS stored (row_key, id, origin, "position", su
 SELECT row_key, id, origin, nullif("position", ''), subject, nullif(key, ''), headers::jsonb, "time", encoding, payload::json
 FROM %s %s`
 
-const fromArrays = `unnest($1::text[], $2::text[], $3::text[], $4::text[], $5::text[], $6::text[], $7::text[], $8::timestamptz[], $9::text[], $10::text[])
+// In a select list, unnest streams. In FROM, each array would be copied first.
+const fromArrays = `(SELECT unnest($1::text[]), unnest($2::text[]), unnest($3::text[]), unnest($4::text[]), unnest($5::text[]),
+	unnest($6::text[]), unnest($7::text[]), unnest($8::timestamptz[]), unnest($9::text[]), unnest($10::text[]))
 	AS batch (row_key, id, origin, "position", subject, key, headers, "time", encoding, payload)`
 
 // Asked for in every transaction, because a pooler may change the session.
