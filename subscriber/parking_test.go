@@ -30,10 +30,10 @@ func TestClaimsStopPayingForAWaitingKeysBacklog(t *testing.T) {
 
 	// The cheapest round counts, as a subscriber rereads its queue once in a long while.
 	cheapest := math.MaxInt
-	for _, id := range numbered("other", 3) {
+	for range 3 {
 		r.exec(`SELECT pg_stat_statements_reset()`)
-		r.publish("other", id)
-		require.Equal(t, []string{id}, s.await(subscriber.Succeeded, 1))
+		r.publish("other", "a", "b") // two, so that it takes a full claim
+		require.Equal(t, []string{"a", "b"}, s.await(subscriber.Succeeded, 2))
 		cheapest = min(cheapest, scalar[int](r, `SELECT max((shared_blks_hit + shared_blks_read) / calls) FROM pg_stat_statements
 			WHERE toplevel AND strpos(query, '_claim(') > 0`))
 	}
