@@ -59,13 +59,13 @@ func TestJournalJoinsPiecesAndLeavesOutATornLine(t *testing.T) {
 
 func TestReportFailsJustPastEachLimit(t *testing.T) {
 	judge := func(change func(*check.Verdict)) error {
-		v := check.Verdict{Episode: check.Episode{Faults: []string{"one"}}, Repeated: repeatLimit, Recovery: lease + time.Second}
+		v := check.Verdict{Episode: check.Episode{Faults: []string{"one"}}, Repeated: repeatLimit, Resumed: lease + time.Second}
 		change(&v)
 		return (&report{Result: check.Result{Verdicts: []check.Verdict{v}}, options: options{grace: time.Second}}).failure()
 	}
 	assert.NoError(t, judge(func(*check.Verdict) {}))
 	assert.ErrorContains(t, judge(func(v *check.Verdict) { v.Repeated++ }), "in flight")
-	assert.ErrorContains(t, judge(func(v *check.Verdict) { v.Recovery++ }), "recovery took")
+	assert.ErrorContains(t, judge(func(v *check.Verdict) { v.Resumed++ }), "resumed after")
 	for violation := range check.Violations {
 		assert.ErrorContains(t, judge(func(v *check.Verdict) { v.Broken[violation]++ }), violation.String())
 	}

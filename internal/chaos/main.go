@@ -62,7 +62,7 @@ func dispatch(ctx context.Context, args []string) error {
 	flags.IntVar(&o.rate, "rate", 1500, "messages published per second, apart from a burst before each fault")
 	flags.StringVar(&o.only, "only", "", "use only these faults, separated by commas")
 	flags.StringVar(&o.plant, "plant", "", "plant this bug, or all of them in turn, and fail unless it is caught")
-	flags.DurationVar(&o.grace, "grace", 5*time.Second, "recovery may take one lease and this long")
+	flags.DurationVar(&o.grace, "grace", 5*time.Second, "delivery must resume within one lease and this long")
 	flags.DurationVar(&o.limit, "limit", time.Hour, "give up this long after -duration")
 	flags.StringVar(&o.postern, "postern", "", "the binary to test (default: build it)")
 	flags.StringVar(&o.page, "write", "", "if the run passes, put its table between the markers in this page")

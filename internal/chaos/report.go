@@ -46,8 +46,8 @@ func (r *report) failure() error {
 		if limit := repeatLimit * len(v.Faults); v.Repeated > limit {
 			problems = append(problems, fmt.Errorf("%s: %d repeats, but at most %d can be in flight", name, v.Repeated, limit))
 		}
-		if limit := lease + r.options.grace; v.Recovery > limit {
-			problems = append(problems, fmt.Errorf("%s: recovery took %.1f s; the limit is %s", name, v.Recovery.Seconds(), limit))
+		if limit := lease + r.options.grace; v.Resumed > limit {
+			problems = append(problems, fmt.Errorf("%s: delivery resumed after %.1f s; the limit is %s", name, v.Resumed.Seconds(), limit))
 		}
 	}
 	return errors.Join(problems...)
@@ -59,7 +59,7 @@ func (r *report) markdown() string {
 	for v := range check.Violations {
 		fmt.Fprintf(&b, " %s |", strings.ToUpper(v.String()[:1])+v.String()[1:])
 	}
-	b.WriteString(" Repeated (most at once) | Recovery in s, median / worst |\n|---|" + strings.Repeat("--:|", int(check.Violations)+3) + "\n")
+	b.WriteString(" Repeated (most at once) | Resumed in s, median / worst | Caught up in s, median / worst |\n|---|" + strings.Repeat("--:|", int(check.Violations)+4) + "\n")
 	for _, f := range allFaults {
 		r.row(&b, "`"+f.name+"`", func(faults []string) bool { return slices.Equal(faults, []string{f.name}) })
 	}
@@ -72,7 +72,7 @@ func (r *report) markdown() string {
 		struck += len(v.Faults)
 	}
 	n := func(count int) string { return humanize.Comma(int64(count)) }
-	fmt.Fprintf(&b, "\n- %s faults in %s, %s of them behind PgBouncer. The limits are %s repeats per fault and %s to recover.\n",
+	fmt.Fprintf(&b, "\n- %s faults in %s, %s of them behind PgBouncer. The limits are %s repeats per fault and %s to resume.\n",
 		n(struck), r.took.Round(time.Second), n(r.pooled), n(repeatLimit), lease+r.options.grace)
 	fmt.Fprintf(&b, "- %s messages committed, %s of them without the publisher being told. %s rolled back, and %s were dead-lettered.\n",
 		n(r.Committed), n(r.InDoubt), n(r.RolledBack), n(r.DeadLetters))
@@ -87,7 +87,7 @@ func (r *report) markdown() string {
 func (r *report) row(b *strings.Builder, title string, match func(faults []string) bool) {
 	var broken [check.Violations]int
 	var repeated, mostRepeated int
-	var recoveries []time.Duration
+	var resumed, caughtUp []time.Duration
 	for _, v := range r.Verdicts {
 		if !match(v.Faults) {
 			continue
@@ -96,17 +96,21 @@ func (r *report) row(b *strings.Builder, title string, match func(faults []strin
 			broken[kind] += n
 		}
 		repeated, mostRepeated = repeated+v.Repeated, max(mostRepeated, v.Repeated)
-		recoveries = append(recoveries, v.Recovery)
+		resumed, caughtUp = append(resumed, v.Resumed), append(caughtUp, v.CaughtUp)
 	}
-	if len(recoveries) == 0 {
+	if len(resumed) == 0 {
 		return
 	}
-	slices.Sort(recoveries)
-	fmt.Fprintf(b, "| %s | %d |", title, len(recoveries))
+	fmt.Fprintf(b, "| %s | %d |", title, len(resumed))
 	for _, n := range broken {
 		fmt.Fprintf(b, " %d |", n)
 	}
-	fmt.Fprintf(b, " %d (%d) | %.1f / %.1f |\n", repeated, mostRepeated, recoveries[len(recoveries)/2].Seconds(), slices.Max(recoveries).Seconds())
+	fmt.Fprintf(b, " %d (%d) | %s | %s |\n", repeated, mostRepeated, medianAndWorst(resumed), medianAndWorst(caughtUp))
+}
+
+func medianAndWorst(times []time.Duration) string {
+	slices.Sort(times)
+	return fmt.Sprintf("%.1f / %.1f", times[len(times)/2].Seconds(), slices.Max(times).Seconds())
 }
 
 const beginMarker, endMarker = "<!-- chaos:begin -->", "<!-- chaos:end -->"

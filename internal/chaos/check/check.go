@@ -47,9 +47,12 @@ type Verdict struct {
 	Broken [Violations]int
 	// Repeated counts the successful handlings beyond each message's first.
 	Repeated int
-	// Recovery runs from the faults' end until everything committed by then, and
+	// CaughtUp runs from the faults' end until everything committed by then, and
 	// each queue's next message, had succeeded or died. It leaves out what was lost.
-	Recovery time.Duration
+	CaughtUp time.Duration
+	// Resumed is the longest that one of those messages waited, not counting its
+	// time in line behind earlier ones of its key, which grows with the outage.
+	Resumed time.Duration
 }
 
 // Result is the judgement of a history.
@@ -113,7 +116,7 @@ func Judge(h History) Result {
 		j.checkOrder(ids)
 		j.checkExclusion(ids)
 	}
-	j.timeRecoveries()
+	j.timeRecoveries(keys)
 	return j.result
 }
 

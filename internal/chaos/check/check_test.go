@@ -164,8 +164,26 @@ func TestRecovery(t *testing.T) {
 				h.Messages = append(h.Messages, check.Message{Queue: m.queue, Published: m.published, Committed: m.committed, InLedger: true})
 				h.Deliveries = append(h.Deliveries, stored(id, m.delivered))
 			}
-			assert.Equal(t, c.want, check.Judge(h).Verdicts[0].Recovery)
+			verdict := check.Judge(h).Verdicts[0]
+			assert.Equal(t, c.want, verdict.Resumed)
+			assert.Equal(t, c.want, verdict.CaughtUp)
 		})
+	}
+}
+
+func TestAKeyHasResumedWhileItMoves(t *testing.T) {
+	for want, deliveries := range map[time.Duration][]check.Moment{
+		30: {50, 130, 150, 170, 190}, // slow to start
+		70: {50, 105, 110, 180, 190}, // stuck on the way
+	} {
+		h := check.History{Episodes: []check.Episode{{End: 100, Until: 200}}}
+		for id, at := range deliveries {
+			h.Messages = append(h.Messages, check.Message{Key: "k", Published: 1, Committed: 2, InLedger: true})
+			h.Deliveries = append(h.Deliveries, stored(id, at))
+		}
+		verdict := check.Judge(h).Verdicts[0]
+		assert.Equal(t, want, verdict.Resumed)
+		assert.EqualValues(t, 90, verdict.CaughtUp)
 	}
 }
 
