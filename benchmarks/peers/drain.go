@@ -5,7 +5,6 @@ import (
 	"errors"
 	"strconv"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/postern-outbox/postern/benchmarks/internal/rig"
@@ -129,19 +128,14 @@ func (l *lab) siteBeside(ctx context.Context, kind neighbourhood) (*site, error)
 }
 
 // failKey makes the neighbours' key wait a day for its retry, and lets a
-// subscriber make the first pass over them, up to a message behind them all.
+// subscriber make the first pass over them, which parks them in order.
 func (s *site) failKey(ctx context.Context) error {
-	if err := s.publish(ctx, rig.Load{Messages: 1}.Batch(0, 1)); err != nil {
-		return err
-	}
-	var passed atomic.Bool
-	return s.consuming(ctx, func(_ context.Context, id string, _ []byte) error {
-		if id == neighbourID {
-			return subscriber.RetryAfter(24*time.Hour, errors.New("failed on purpose"))
-		}
-		passed.Store(true)
-		return nil
+	return s.consuming(ctx, func(context.Context, string, []byte) error {
+		return subscriber.RetryAfter(24*time.Hour, errors.New("failed on purpose"))
 	}, func(ctx context.Context) error {
-		return rig.Until(ctx, func() (bool, error) { return passed.Load(), nil })
+		return rig.Until(ctx, func() (parked bool, err error) {
+			err = s.observer.QueryRow(ctx, "SELECT parked FROM postern.messages WHERE queue = $1 ORDER BY seq DESC LIMIT 1", rig.Queue).Scan(&parked)
+			return parked, errors.Join(err, rig.Sleep(ctx, 50*time.Millisecond))
+		})
 	})
 }
