@@ -65,12 +65,12 @@ bench-durability *flags:
 
 # Strike seeded faults for DURATION and count every message. Flags such as -seed, -messages and -faults follow it.
 chaos duration="10m" *flags:
-    go run ./internal/chaos -duration {{ duration }} {{ flags }}
+    go run ./test/chaos -duration {{ duration }} {{ flags }}
 
 # Strike every kind of fault once, then plant three bugs. A busy machine may take a minute to recover.
 chaos-short: && chaos-planted
-    go run ./internal/chaos -rate 600 -grace 1m
+    go run ./test/chaos -rate 600 -grace 1m
 
 # Show that the fault checker catches three planted bugs.
 chaos-planted:
-    go run ./internal/chaos -rate 600 -plant all
+    go run ./test/chaos -rate 600 -plant all

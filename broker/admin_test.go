@@ -13,11 +13,11 @@ import (
 
 	"github.com/postern-outbox/postern/broker"
 	"github.com/postern-outbox/postern/internal/pgserver"
-	"github.com/postern-outbox/postern/internal/testenv"
-	"github.com/postern-outbox/postern/internal/testqueue"
 	"github.com/postern-outbox/postern/migrations"
 	"github.com/postern-outbox/postern/outbox"
 	"github.com/postern-outbox/postern/subscriber"
+	"github.com/postern-outbox/postern/test/testenv"
+	"github.com/postern-outbox/postern/test/testqueue"
 )
 
 func TestPauseStopsOneQueueUntilResume(t *testing.T) {

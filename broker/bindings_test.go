@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postern-outbox/postern/broker"
-	"github.com/postern-outbox/postern/internal/testqueue"
 	"github.com/postern-outbox/postern/outbox"
+	"github.com/postern-outbox/postern/test/testqueue"
 )
 
 func TestBindCopiesMovesAndUnbinds(t *testing.T) {

@@ -10,9 +10,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postern-outbox/postern/broker"
-	"github.com/postern-outbox/postern/internal/testqueue"
 	"github.com/postern-outbox/postern/outbox"
 	"github.com/postern-outbox/postern/subscriber"
+	"github.com/postern-outbox/postern/test/testqueue"
 )
 
 func deadIDs(t *testing.T, o *testqueue.Outbox, filter broker.DeadFilter) (ids []string) {

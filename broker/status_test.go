@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postern-outbox/postern/broker"
-	"github.com/postern-outbox/postern/internal/testqueue"
 	"github.com/postern-outbox/postern/subscriber"
+	"github.com/postern-outbox/postern/test/testqueue"
 )
 
 // fillEveryState leaves "orders" paused, with 1 dead, 2 retrying, 3 blocked, 4 leased and 5 scheduled messages.

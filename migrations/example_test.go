@@ -6,8 +6,8 @@ import (
 	"log"
 	"time"
 
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/migrations"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func ExampleUp() {

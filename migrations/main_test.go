@@ -9,8 +9,8 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/require"
 
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/migrations"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

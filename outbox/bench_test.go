@@ -9,8 +9,8 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/require"
 
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/outbox"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 // BenchmarkPublish is for profiling the client. The rates in the docs come from the benchmarks folder.

@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/outbox"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func (f *fixture) buffer(cfg outbox.BufferConfig) *outbox.Buffer {

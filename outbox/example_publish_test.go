@@ -13,9 +13,9 @@ import (
 	"github.com/jackc/pgx/v5/stdlib"
 
 	"github.com/postern-outbox/postern/broker"
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/outbox"
 	"github.com/postern-outbox/postern/subscriber"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 // must keeps the examples short. A program would return the error.

@@ -10,9 +10,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postern-outbox/postern/internal/schema"
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/outbox"
 	"github.com/postern-outbox/postern/subscriber"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 // notifications returns the payloads of the notifications that publish causes.

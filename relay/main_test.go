@@ -19,11 +19,11 @@ import (
 
 	"github.com/postern-outbox/postern/broker"
 	"github.com/postern-outbox/postern/internal/natsserver"
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/outbox"
 	"github.com/postern-outbox/postern/relay"
 	"github.com/postern-outbox/postern/relay/natssink"
 	"github.com/postern-outbox/postern/subscriber"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

@@ -12,7 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/postern-outbox/postern/internal/committime"
+	"github.com/postern-outbox/postern/relay/internal/committime"
 )
 
 const (

@@ -19,11 +19,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postern-outbox/postern/internal/pgserver"
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/migrations"
 	"github.com/postern-outbox/postern/outbox/keyring"
 	"github.com/postern-outbox/postern/relay"
 	"github.com/postern-outbox/postern/relay/natssink"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 var err500 = errors.New("500 Internal Server Error")

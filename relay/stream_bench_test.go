@@ -16,9 +16,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postern-outbox/postern/internal/pgserver"
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/relay"
 	"github.com/postern-outbox/postern/relay/pgsink"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 // The bare ends get the batch size and concurrency that the route has by default.

@@ -15,9 +15,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/relay"
 	"github.com/postern-outbox/postern/relay/pgsink"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func TestTheConsumerIsCreatedToFitAndKeptSo(t *testing.T) {

@@ -5,7 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 
-	"github.com/postern-outbox/postern/internal/batchmap"
+	"github.com/postern-outbox/postern/subscriber/internal/batchmap"
 )
 
 // Decoded is a message together with its decoded payload.

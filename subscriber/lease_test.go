@@ -17,8 +17,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postern-outbox/postern/broker"
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/subscriber"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 // untilRenewedFor waits until the leases reach this far past the oldest message.

@@ -15,10 +15,10 @@ import (
 
 	"github.com/postern-outbox/postern/internal/pgserver"
 	"github.com/postern-outbox/postern/internal/schema"
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/migrations"
 	"github.com/postern-outbox/postern/outbox"
 	"github.com/postern-outbox/postern/subscriber"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 // ownServer returns a rig on a server that the test may stop.

@@ -16,7 +16,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/postern-outbox/postern/benchmarks/internal/rig"
-	"github.com/postern-outbox/postern/internal/header"
+	"github.com/postern-outbox/postern/internal/natsconn"
 )
 
 // intoStream calls fill with an empty stream, and checks by id that it then holds the load.
@@ -34,7 +34,7 @@ func intoStream(ctx context.Context, load rig.Load, fill func(*rig.Stream) (figu
 }
 
 func streamMessage(id string, payload []byte) *nats.Msg {
-	return &nats.Msg{Subject: rig.Queue, Data: payload, Header: nats.Header{jetstream.MsgIDHeader: {id}, header.ID: {id}}}
+	return &nats.Msg{Subject: rig.Queue, Data: payload, Header: nats.Header{jetstream.MsgIDHeader: {id}, natsconn.IDHeader: {id}}}
 }
 
 // relayHandler is a peer as a relay: its handler returns once JetStream has stored the message.

@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"github.com/postern-outbox/postern/broker/brokertest"
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/outbox"
 	"github.com/postern-outbox/postern/subscriber"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 // exampleT stands in for a test's *testing.T.

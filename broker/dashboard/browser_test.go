@@ -15,8 +15,8 @@ import (
 
 	"github.com/postern-outbox/postern/broker"
 	"github.com/postern-outbox/postern/broker/dashboard"
-	"github.com/postern-outbox/postern/internal/testenv"
-	"github.com/postern-outbox/postern/internal/testqueue"
+	"github.com/postern-outbox/postern/test/testenv"
+	"github.com/postern-outbox/postern/test/testqueue"
 )
 
 // browser is a headless Chromium.

@@ -19,7 +19,7 @@ import (
 
 	"github.com/postern-outbox/postern/broker"
 	"github.com/postern-outbox/postern/broker/doctor"
-	"github.com/postern-outbox/postern/internal/fresh"
+	"github.com/postern-outbox/postern/broker/internal/fresh"
 )
 
 // Config says what a dashboard shows, and to whom. With neither Token nor Hosts it

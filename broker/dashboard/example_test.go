@@ -7,7 +7,7 @@ import (
 	"net/http/httptest"
 
 	"github.com/postern-outbox/postern/broker/dashboard"
-	"github.com/postern-outbox/postern/internal/testenv"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func Example() {

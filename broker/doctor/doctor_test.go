@@ -10,9 +10,9 @@ import (
 
 	"github.com/postern-outbox/postern/broker/doctor"
 	"github.com/postern-outbox/postern/internal/pgserver"
-	"github.com/postern-outbox/postern/internal/testenv"
-	"github.com/postern-outbox/postern/internal/testqueue"
 	"github.com/postern-outbox/postern/subscriber"
+	"github.com/postern-outbox/postern/test/testenv"
+	"github.com/postern-outbox/postern/test/testqueue"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

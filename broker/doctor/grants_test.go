@@ -16,12 +16,12 @@ import (
 	"github.com/postern-outbox/postern/broker"
 	"github.com/postern-outbox/postern/broker/doctor"
 	"github.com/postern-outbox/postern/internal/pgserver"
-	"github.com/postern-outbox/postern/internal/testenv"
-	"github.com/postern-outbox/postern/internal/testqueue"
 	"github.com/postern-outbox/postern/migrations"
 	"github.com/postern-outbox/postern/outbox"
 	"github.com/postern-outbox/postern/subscriber"
 	"github.com/postern-outbox/postern/subscriber/inbox"
+	"github.com/postern-outbox/postern/test/testenv"
+	"github.com/postern-outbox/postern/test/testqueue"
 )
 
 // withDocumentedGrants returns the default schema as its owner and as each role of

@@ -10,8 +10,8 @@ import (
 
 	"github.com/postern-outbox/postern/broker"
 	"github.com/postern-outbox/postern/broker/doctor"
-	"github.com/postern-outbox/postern/internal/testqueue"
 	"github.com/postern-outbox/postern/subscriber"
+	"github.com/postern-outbox/postern/test/testqueue"
 )
 
 func succeed(context.Context, *subscriber.Message) error { return nil }

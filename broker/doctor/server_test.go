@@ -12,9 +12,9 @@ import (
 
 	"github.com/postern-outbox/postern/broker/doctor"
 	"github.com/postern-outbox/postern/internal/pgserver"
-	"github.com/postern-outbox/postern/internal/testenv"
-	"github.com/postern-outbox/postern/internal/testqueue"
 	"github.com/postern-outbox/postern/migrations"
+	"github.com/postern-outbox/postern/test/testenv"
+	"github.com/postern-outbox/postern/test/testqueue"
 )
 
 // sqlIn returns the first statement in a fix.

@@ -9,7 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/postern-outbox/postern/broker"
-	"github.com/postern-outbox/postern/internal/fresh"
+	"github.com/postern-outbox/postern/broker/internal/fresh"
 )
 
 const (

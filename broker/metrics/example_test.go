@@ -13,8 +13,8 @@ import (
 
 	"github.com/postern-outbox/postern/broker"
 	"github.com/postern-outbox/postern/broker/metrics"
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/subscriber"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func Example() {

@@ -18,9 +18,9 @@ import (
 
 	"github.com/postern-outbox/postern/broker/metrics"
 	"github.com/postern-outbox/postern/internal/pgserver"
-	"github.com/postern-outbox/postern/internal/testenv"
-	"github.com/postern-outbox/postern/internal/testqueue"
 	"github.com/postern-outbox/postern/subscriber"
+	"github.com/postern-outbox/postern/test/testenv"
+	"github.com/postern-outbox/postern/test/testqueue"
 )
 
 var backlogRows = flag.Int("rows", 200_000, "waiting rows in TestScrapingALongBacklog")

@@ -17,10 +17,10 @@ import (
 
 	"github.com/postern-outbox/postern/broker"
 	"github.com/postern-outbox/postern/broker/tracing"
-	"github.com/postern-outbox/postern/internal/testenv"
-	"github.com/postern-outbox/postern/internal/testqueue"
 	"github.com/postern-outbox/postern/outbox"
 	"github.com/postern-outbox/postern/subscriber"
+	"github.com/postern-outbox/postern/test/testenv"
+	"github.com/postern-outbox/postern/test/testqueue"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

@@ -12,10 +12,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/postern-outbox/postern/internal/relaybench"
-	"github.com/postern-outbox/postern/internal/relayconfig"
+	"github.com/postern-outbox/postern/cmd/postern/internal/relaybench"
+	"github.com/postern-outbox/postern/cmd/postern/internal/relayconfig"
 	"github.com/postern-outbox/postern/internal/sinkurl"
-	"github.com/postern-outbox/postern/internal/table"
 )
 
 type benchCommand struct {
@@ -59,7 +58,7 @@ is 1 if the counters do not add up.`,
 	choose(&s.Source, "source", "where messages come from", relaybench.Sources...)
 	choose(&s.Sink, "sink", "where they go", relaybench.Sinks...)
 	flags.StringVar(&c.to, "to", "", "`URL` of any other sink; the messages stay there")
-	choose(&s.Mode, "mode", "write mode of the postgres sink", table.InsertIgnore, table.Merge, table.Append)
+	choose(&s.Mode, "mode", "write mode of the postgres sink", "insert_ignore", "merge", "append")
 	flags.BoolVar(&s.Copy, "copy", false, "have the postgres sink load batches by COPY")
 	flags.Var(relayconfig.Count(&s.Messages, 1, 1<<30), "messages", "messages to carry")
 	flags.Var(relayconfig.Count(&s.Keys, 0, 1<<30), "keys", "ordering keys to spread them over")
@@ -86,7 +85,7 @@ func (c *benchCommand) run(cmd *cobra.Command) error {
 	case config.PayloadSize > 8<<20:
 		return usagef("--payload-size must be at most 8MiB")
 	case config.Sink == "postgres":
-		config.Mode = cmp.Or(config.Mode, table.InsertIgnore)
+		config.Mode = cmp.Or(config.Mode, "insert_ignore")
 	case config.Mode != "" || config.Copy:
 		return usagef("--mode and --copy need --sink postgres; with --to, they are parameters of the URL")
 	}

@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/postern-outbox/postern/internal/relaybench"
-	"github.com/postern-outbox/postern/internal/testenv"
+	"github.com/postern-outbox/postern/cmd/postern/internal/relaybench"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func TestBenchProfiles(t *testing.T) {

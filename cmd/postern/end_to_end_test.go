@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postern-outbox/postern/internal/natsserver"
-	"github.com/postern-outbox/postern/internal/testenv"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func TestFileReachesJetStreamOnceAndInOrder(t *testing.T) {

@@ -12,7 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
-	"github.com/postern-outbox/postern/internal/jsonlines"
+	"github.com/postern-outbox/postern/cmd/postern/internal/jsonlines"
 	"github.com/postern-outbox/postern/outbox"
 )
 

@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/postern-outbox/postern/internal/relayconfig"
+	"github.com/postern-outbox/postern/cmd/postern/internal/relayconfig"
 	"github.com/postern-outbox/postern/relay"
 )
 

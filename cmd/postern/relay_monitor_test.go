@@ -23,8 +23,8 @@ import (
 
 	"github.com/postern-outbox/postern/internal/loopback"
 	"github.com/postern-outbox/postern/internal/pgserver"
-	"github.com/postern-outbox/postern/internal/testenv"
-	"github.com/postern-outbox/postern/internal/testqueue"
+	"github.com/postern-outbox/postern/test/testenv"
+	"github.com/postern-outbox/postern/test/testqueue"
 )
 
 func freeAddress(t *testing.T) string {

@@ -20,7 +20,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postern-outbox/postern/internal/natsserver"
-	"github.com/postern-outbox/postern/internal/testenv"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func relayConfigFile(t *testing.T, format string, args ...any) string {

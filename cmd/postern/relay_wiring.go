@@ -14,8 +14,8 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/postern-outbox/postern/broker"
+	"github.com/postern-outbox/postern/cmd/postern/internal/relayconfig"
 	"github.com/postern-outbox/postern/internal/dburl"
-	"github.com/postern-outbox/postern/internal/relayconfig"
 	"github.com/postern-outbox/postern/internal/schema"
 	"github.com/postern-outbox/postern/migrations"
 	"github.com/postern-outbox/postern/outbox/keyring"

@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postern-outbox/postern/broker/brokertest"
-	"github.com/postern-outbox/postern/internal/testenv"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

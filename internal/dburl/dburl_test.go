@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postern-outbox/postern/internal/dburl"
-	"github.com/postern-outbox/postern/internal/testenv"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

@@ -11,7 +11,7 @@ import (
 
 	"github.com/postern-outbox/postern/internal/pgserver"
 	"github.com/postern-outbox/postern/internal/schema"
-	"github.com/postern-outbox/postern/internal/testenv"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

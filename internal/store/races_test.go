@@ -7,7 +7,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/postern-outbox/postern/internal/testenv"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func TestRepeatedReturnLeavesAnothersMessageAlone(t *testing.T) {

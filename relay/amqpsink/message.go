@@ -7,8 +7,8 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/postern-outbox/postern/internal/header"
 	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/internal/header"
 )
 
 // maxShort is the limit of AMQP's short strings. A longer one ends the connection.

@@ -15,10 +15,10 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/postern-outbox/postern/internal/connpool"
-	"github.com/postern-outbox/postern/internal/nametemplate"
-	"github.com/postern-outbox/postern/internal/ordered"
 	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/internal/connpool"
+	"github.com/postern-outbox/postern/relay/internal/nametemplate"
+	"github.com/postern-outbox/postern/relay/internal/ordered"
 )
 
 // Sink is a [relay.Sink] for one exchange.

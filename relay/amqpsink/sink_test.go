@@ -14,11 +14,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postern-outbox/postern/internal/loopback"
-	"github.com/postern-outbox/postern/internal/sinkenv"
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/relay"
 	"github.com/postern-outbox/postern/relay/amqpsink"
+	"github.com/postern-outbox/postern/relay/internal/sinkenv"
 	"github.com/postern-outbox/postern/relay/sinktest"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/postern-outbox/postern/internal/sinkenv"
+	"github.com/postern-outbox/postern/relay/internal/sinkenv"
 )
 
 // A limit on file size fails a write midway, as a full disk does. It binds the

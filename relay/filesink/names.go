@@ -7,8 +7,8 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/postern-outbox/postern/internal/record"
 	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/internal/record"
 )
 
 // folder returns the partition of a message, in the form that Hive, Spark and

@@ -20,10 +20,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/postern-outbox/postern/internal/committime"
-	"github.com/postern-outbox/postern/internal/ordered"
-	"github.com/postern-outbox/postern/internal/record"
 	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/internal/committime"
+	"github.com/postern-outbox/postern/relay/internal/ordered"
+	"github.com/postern-outbox/postern/relay/internal/record"
 )
 
 const (

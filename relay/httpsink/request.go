@@ -18,8 +18,8 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
-	"github.com/postern-outbox/postern/internal/header"
 	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/internal/header"
 )
 
 // target is the configuration with its secrets revealed, for one batch.

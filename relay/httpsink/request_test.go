@@ -22,8 +22,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/postern-outbox/postern/internal/sinkenv"
 	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/internal/sinkenv"
 )
 
 // headersOf returns the headers with which a message arrives.

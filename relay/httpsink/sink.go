@@ -20,8 +20,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/postern-outbox/postern/internal/ordered"
 	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/internal/ordered"
 )
 
 // Sink is a [relay.Sink] for one webhook.

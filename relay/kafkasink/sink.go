@@ -16,11 +16,11 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
-	"github.com/postern-outbox/postern/internal/connpool"
-	"github.com/postern-outbox/postern/internal/header"
-	"github.com/postern-outbox/postern/internal/nametemplate"
-	"github.com/postern-outbox/postern/internal/ordered"
 	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/internal/connpool"
+	"github.com/postern-outbox/postern/relay/internal/header"
+	"github.com/postern-outbox/postern/relay/internal/nametemplate"
+	"github.com/postern-outbox/postern/relay/internal/ordered"
 )
 
 // Sink is a [relay.Sink] for one cluster.

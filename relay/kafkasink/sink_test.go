@@ -15,11 +15,11 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/postern-outbox/postern/internal/loopback"
-	"github.com/postern-outbox/postern/internal/sinkenv"
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/internal/sinkenv"
 	"github.com/postern-outbox/postern/relay/kafkasink"
 	"github.com/postern-outbox/postern/relay/sinktest"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

@@ -14,9 +14,9 @@ import (
 
 	"github.com/go-sql-driver/mysql"
 
-	"github.com/postern-outbox/postern/internal/committime"
-	"github.com/postern-outbox/postern/internal/table"
 	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/internal/committime"
+	"github.com/postern-outbox/postern/relay/internal/table"
 )
 
 const (

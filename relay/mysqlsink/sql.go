@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/postern-outbox/postern/internal/table"
+	"github.com/postern-outbox/postern/relay/internal/table"
 )
 
 // row_key is binary, because collations equate keys that differ in case or in

@@ -18,10 +18,10 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/postern-outbox/postern/internal/nametemplate"
 	"github.com/postern-outbox/postern/internal/natsconn"
 	"github.com/postern-outbox/postern/internal/sinkurl"
 	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/internal/nametemplate"
 )
 
 // Sink is a [relay.Sink] for JetStream.

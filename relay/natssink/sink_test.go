@@ -17,10 +17,10 @@ import (
 
 	"github.com/postern-outbox/postern/internal/natsconn"
 	"github.com/postern-outbox/postern/internal/natsserver"
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/relay"
 	"github.com/postern-outbox/postern/relay/natssink"
 	"github.com/postern-outbox/postern/relay/sinktest"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

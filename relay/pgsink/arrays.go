@@ -6,7 +6,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgtype"
 
-	"github.com/postern-outbox/postern/internal/table"
+	"github.com/postern-outbox/postern/relay/internal/table"
 )
 
 // binaryFormat applies to every parameter.

@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"github.com/postern-outbox/postern/internal/sinkurl"
-	"github.com/postern-outbox/postern/internal/table"
 	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/internal/table"
 )
 
 // Config describes a PostgreSQL table.

@@ -15,9 +15,9 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/postern-outbox/postern/internal/committime"
-	"github.com/postern-outbox/postern/internal/table"
 	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/internal/committime"
+	"github.com/postern-outbox/postern/relay/internal/table"
 )
 
 // Sink is a [relay.Sink] for one table.

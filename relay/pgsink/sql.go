@@ -6,7 +6,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/postern-outbox/postern/internal/table"
+	"github.com/postern-outbox/postern/relay/internal/table"
 )
 
 // The payload is json, because jsonb would rewrite it. seq keeps the order of

@@ -17,11 +17,11 @@ import (
 	"github.com/redis/go-redis/v9"
 	"github.com/redis/go-redis/v9/maintnotifications"
 
-	"github.com/postern-outbox/postern/internal/connpool"
-	"github.com/postern-outbox/postern/internal/nametemplate"
-	"github.com/postern-outbox/postern/internal/ordered"
-	"github.com/postern-outbox/postern/internal/record"
 	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/internal/connpool"
+	"github.com/postern-outbox/postern/relay/internal/nametemplate"
+	"github.com/postern-outbox/postern/relay/internal/ordered"
+	"github.com/postern-outbox/postern/relay/internal/record"
 )
 
 const (

@@ -27,9 +27,9 @@ import (
 	"github.com/minio/minio-go/v7/pkg/credentials"
 	"github.com/minio/minio-go/v7/pkg/s3utils"
 
-	"github.com/postern-outbox/postern/internal/ordered"
-	"github.com/postern-outbox/postern/internal/record"
 	"github.com/postern-outbox/postern/relay"
+	"github.com/postern-outbox/postern/relay/internal/ordered"
+	"github.com/postern-outbox/postern/relay/internal/record"
 )
 
 // Sink is a [relay.Sink] for one bucket and prefix.

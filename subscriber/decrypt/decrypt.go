@@ -10,9 +10,9 @@ import (
 	"errors"
 	"maps"
 
-	"github.com/postern-outbox/postern/internal/batchmap"
 	"github.com/postern-outbox/postern/outbox/keyring"
 	"github.com/postern-outbox/postern/subscriber"
+	"github.com/postern-outbox/postern/subscriber/internal/batchmap"
 )
 
 // Middleware decrypts for a [subscriber.Handler].

@@ -6,11 +6,11 @@ import (
 	"log"
 
 	"github.com/postern-outbox/postern/broker"
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/outbox"
 	"github.com/postern-outbox/postern/outbox/keyring"
 	"github.com/postern-outbox/postern/subscriber"
 	"github.com/postern-outbox/postern/subscriber/decrypt"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func Example() {

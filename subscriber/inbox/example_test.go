@@ -8,8 +8,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/postern-outbox/postern/internal/testenv"
 	"github.com/postern-outbox/postern/subscriber/inbox"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
 func Example() {

@@ -9,7 +9,7 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/postern-outbox/postern/internal/header"
+	"github.com/postern-outbox/postern/internal/natsconn"
 	"github.com/postern-outbox/postern/internal/natsserver"
 )
 
@@ -79,7 +79,7 @@ func (s *Stream) Check(ctx context.Context, load Load) error {
 		if err != nil {
 			return fmt.Errorf("read the stream back: %w", err)
 		}
-		tally.Add(m.Headers().Get(header.ID))
+		tally.Add(m.Headers().Get(natsconn.IDHeader))
 	}
 	return tally.Check(load.Messages)
 }

@@ -1,0 +1,33 @@
+package backoff
+
+import "time"
+
+// Size bounds a piece of work that has a time limit, so that work which is too
+// large is not tried again at the same size. The zero value sets no bound.
+type Size struct {
+	bound int64
+	// limit is how long the last try ran before it timed out. The time limit may
+	// be the server's or a proxy's, so this is the only way to know it.
+	limit time.Duration
+}
+
+// Of returns how much of full the next try may take on, which is at least 1.
+func (s *Size) Of(full int64) int64 {
+	if s.bound == 0 {
+		return full
+	}
+	return min(s.bound, full)
+}
+
+// TimedOut records that a try of the given size ran out of time.
+func (s *Size) TimedOut(tried int64, took time.Duration) {
+	s.bound, s.limit = max(s.Of(tried)/4, 1), took
+}
+
+// Succeeded records a try that ended in time. The bound doubles if a try of
+// twice that size would have ended in time too.
+func (s *Size) Succeeded(tried int64, took time.Duration) {
+	if s.bound > 0 && took < s.limit/3 {
+		s.bound = max(s.bound, 2*tried)
+	}
+}

@@ -1,0 +1,198 @@
+package check_test
+
+import (
+	"go/build"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/postern-outbox/postern/test/chaos/check"
+)
+
+const lease = 100
+
+// keyed is a committed message of the key "k".
+func keyed(tx int64, published, committed check.Moment) check.Message {
+	return check.Message{Queue: "q", Key: "k", Tx: tx, Published: published, Committed: committed, InLedger: true}
+}
+
+// call is a successful call, named after its start, whose outcome was accepted.
+func call(id int, start, end check.Moment) check.Delivery {
+	return check.Delivery{ID: id, Call: int64(start), Start: start, At: end, End: end, Succeeded: true, Accepted: true}
+}
+
+func stored(id int, at check.Moment) check.Delivery {
+	return check.Delivery{ID: id, At: at, Succeeded: true}
+}
+
+func refused(d check.Delivery) check.Delivery {
+	d.Accepted = false
+	return d
+}
+
+func failed(d check.Delivery) check.Delivery {
+	d.Succeeded = false
+	return d
+}
+
+func within(d check.Delivery, at check.Moment) check.Delivery {
+	d.At = at
+	return d
+}
+
+func TestViolations(t *testing.T) {
+	type (
+		messages   = []check.Message
+		deliveries = []check.Delivery
+		dead       = []check.DeadLetter
+		broken     = map[check.Violation]int
+	)
+	a, b := keyed(1, 1, 2), keyed(2, 3, 4) // a precedes b
+	doomed, unkeyed, elsewhere := a, a, b
+	doomed.Doomed, unkeyed.Key, elsewhere.Queue = true, "", "other"
+	rolledBack := check.Message{Queue: "q", Key: "k", Published: 1}
+
+	for name, c := range map[string]struct {
+		messages   messages
+		deliveries deliveries
+		dead       dead
+		want       broken
+	}{
+		"all is well":         {messages: messages{a, b, rolledBack}, deliveries: deliveries{call(1, 20, 21), call(0, 10, 11)}},
+		"never delivered":     {messages: messages{a, b}, deliveries: deliveries{call(1, 10, 11)}, want: broken{check.Lost: 1}},
+		"only ever failed":    {messages: messages{a}, deliveries: deliveries{failed(call(0, 10, 11))}, want: broken{check.Lost: 1}},
+		"doomed but not dead": {messages: messages{doomed}, want: broken{check.Lost: 1}},
+		"in doubt and lost":   {messages: messages{keyed(1, 1, 0)}, want: broken{check.Lost: 1}},
+		"a commit undone":     {messages: messages{{Committed: 2}}, want: broken{check.Lost: 1}},
+
+		"rolled back but handled": {messages: messages{rolledBack}, deliveries: deliveries{failed(call(0, 10, 11))}, want: broken{check.RolledBack: 1}},
+		"unknown ids":             {deliveries: deliveries{stored(-1, 10), stored(7, 11)}, want: broken{check.RolledBack: 2}},
+		"another payload":         {messages: messages{a}, deliveries: deliveries{{Sum: 1, At: 10, Succeeded: true}}, want: broken{check.Altered: 1}},
+		"two copies":              {messages: messages{a}, deliveries: deliveries{stored(0, 10), stored(0, 11)}, want: broken{check.StoredTwice: 1}},
+		"dead for no reason":      {messages: messages{a}, dead: dead{{ID: 0, At: 10}}, want: broken{check.WronglyDead: 1}},
+
+		"overtaken":                    {messages: messages{a, b}, deliveries: deliveries{stored(1, 10), stored(0, 11)}, want: broken{check.OutOfOrder: 1}},
+		"overtaken in one transaction": {messages: messages{a, a}, deliveries: deliveries{stored(1, 10), stored(0, 11)}, want: broken{check.OutOfOrder: 1}},
+		"overtaken by two": {
+			messages: messages{a, b, keyed(3, 5, 6)}, deliveries: deliveries{stored(1, 10), stored(2, 11), stored(0, 12)},
+			want: broken{check.OutOfOrder: 2},
+		},
+		"overtaken by a lower id": {messages: messages{b, a}, deliveries: deliveries{stored(0, 10), stored(1, 11)}, want: broken{check.OutOfOrder: 1}},
+		"tried while the head waits for its retry": {
+			messages: messages{a, b}, deliveries: deliveries{failed(call(0, 10, 11)), failed(call(1, 12, 13)), call(0, 14, 15), call(1, 16, 17)},
+			want: broken{check.OutOfOrder: 1},
+		},
+		"handled before the head died": {
+			messages: messages{doomed, b}, deliveries: deliveries{call(1, 10, 11)}, dead: dead{{ID: 0, At: 12}}, want: broken{check.OutOfOrder: 1},
+		},
+		"handled after the head died":          {messages: messages{doomed, b}, deliveries: deliveries{call(1, 13, 14)}, dead: dead{{ID: 0, At: 12}}},
+		"overlapping transactions are unbound": {messages: messages{keyed(1, 1, 5), b}, deliveries: deliveries{stored(1, 10), stored(0, 11)}},
+		"a commit in doubt precedes nothing":   {messages: messages{keyed(1, 1, 0), b}, deliveries: deliveries{stored(1, 10), stored(0, 11)}},
+		"queues are independent":               {messages: messages{a, elsewhere}, deliveries: deliveries{call(1, 10, 13), call(0, 11, 14)}},
+		"no key, no order":                     {messages: messages{unkeyed, unkeyed}, deliveries: deliveries{call(1, 10, 13), call(0, 11, 14)}},
+		"a run is replayed": {
+			messages: messages{a, b}, deliveries: deliveries{refused(call(0, 10, 11)), refused(call(1, 12, 13)), call(0, 200, 201), call(1, 202, 203)},
+		},
+
+		"one batch":         {messages: messages{a, b}, deliveries: deliveries{within(call(0, 10, 20), 11), call(1, 10, 20)}},
+		"one batch, turned": {messages: messages{a, b}, deliveries: deliveries{within(call(1, 10, 20), 11), call(0, 10, 20)}, want: broken{check.OutOfOrder: 1}},
+		"two calls at once": {messages: messages{a, b}, deliveries: deliveries{call(0, 10, 20), call(1, 15, 25)}, want: broken{check.Concurrent: 1}},
+		"two calls inside a long one": {
+			messages: messages{a, b, b}, deliveries: deliveries{within(call(0, 10, 30), 11), call(1, 12, 13), call(2, 14, 15)},
+			want: broken{check.Concurrent: 2},
+		},
+		"a frozen call is fenced off": {messages: messages{a, b}, deliveries: deliveries{refused(call(0, 10, 500)), call(0, 120, 121), call(1, 122, 123)}},
+		"a stale call starts late":    {messages: messages{a}, deliveries: deliveries{call(0, 10, 20), refused(call(0, 15, 25))}},
+		"a frozen call is accepted": {
+			messages: messages{a}, deliveries: deliveries{call(0, 10, 130), refused(call(0, 120, 140))}, want: broken{check.Unfenced: 1},
+		},
+		"acknowledged twice": {messages: messages{a}, deliveries: deliveries{call(0, 10, 11), call(0, 20, 21)}, want: broken{check.Unfenced: 1}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			result := check.Judge(check.History{
+				Messages: c.messages, Deliveries: c.deliveries, DeadLetters: c.dead, Episodes: []check.Episode{{}}, Lease: lease,
+			})
+			for v := range check.Violations {
+				assert.Equal(t, c.want[v], result.Total(v), "%s: %q", v, result.Examples)
+			}
+			assert.Equal(t, len(c.want) > 0, len(result.Examples) > 0)
+		})
+	}
+}
+
+func TestEachEpisodeAnswersForItsOwnTime(t *testing.T) {
+	result := check.Judge(check.History{
+		Messages: []check.Message{
+			{Published: 1, Committed: 2, InLedger: true}, {Published: 150, Committed: 151, InLedger: true}, {Published: 999, InLedger: true}, {},
+		},
+		Deliveries: []check.Delivery{failed(call(0, 5, 6)), refused(call(0, 10, 11)), refused(call(0, 50, 51)), call(0, 120, 121)},
+		Episodes:   []check.Episode{{Until: 100}, {Until: 200}, {Until: 300}},
+		Lease:      lease,
+	})
+	var repeated, lost []int
+	for _, v := range result.Verdicts {
+		repeated, lost = append(repeated, v.Repeated), append(lost, v.Broken[check.Lost])
+	}
+	assert.Equal(t, []int{1, 1, 0}, repeated)
+	assert.Equal(t, []int{0, 1, 1}, lost)
+	assert.Equal(t, []int{3, 1, 1}, []int{result.Committed, result.InDoubt, result.RolledBack})
+	assert.Equal(t, []int{4, 1, 2}, []int{result.Handlings, result.Failures, result.Unaccepted})
+}
+
+func TestRecovery(t *testing.T) {
+	// The fault ends at 100. Each message is its queue, and when it was published, committed and delivered.
+	type message struct {
+		queue                           string
+		published, committed, delivered check.Moment
+	}
+	for name, c := range map[string]struct {
+		messages []message
+		want     time.Duration
+	}{
+		"nothing waits":               {[]message{{"a", 1, 2, 3}}, 0},
+		"the whole backlog":           {[]message{{"a", 1, 2, 170}, {"a", 3, 4, 110}, {"a", 101, 102, 103}}, 70},
+		"a commit in doubt":           {[]message{{"a", 1, 0, 170}}, 70},
+		"the slowest queue's next":    {[]message{{"a", 101, 102, 103}, {"b", 104, 105, 140}, {"b", 106, 107, 190}}, 40},
+		"not a transaction left open": {[]message{{"a", 1, 180, 181}, {"a", 101, 185, 186}, {"a", 102, 103, 104}}, 4},
+	} {
+		t.Run(name, func(t *testing.T) {
+			h := check.History{Episodes: []check.Episode{{End: 100, Until: 200}}}
+			for id, m := range c.messages {
+				h.Messages = append(h.Messages, check.Message{Queue: m.queue, Published: m.published, Committed: m.committed, InLedger: true})
+				h.Deliveries = append(h.Deliveries, stored(id, m.delivered))
+			}
+			verdict := check.Judge(h).Verdicts[0]
+			assert.Equal(t, c.want, verdict.Resumed)
+			assert.Equal(t, c.want, verdict.CaughtUp)
+		})
+	}
+}
+
+func TestAKeyHasResumedWhileItMoves(t *testing.T) {
+	for want, deliveries := range map[time.Duration][]check.Moment{
+		30: {50, 130, 150, 170, 190}, // slow to start
+		70: {50, 105, 110, 180, 190}, // stuck on the way
+	} {
+		h := check.History{Episodes: []check.Episode{{End: 100, Until: 200}}}
+		for id, at := range deliveries {
+			h.Messages = append(h.Messages, check.Message{Key: "k", Published: 1, Committed: 2, InLedger: true})
+			h.Deliveries = append(h.Deliveries, stored(id, at))
+		}
+		verdict := check.Judge(h).Verdicts[0]
+		assert.Equal(t, want, verdict.Resumed)
+		assert.EqualValues(t, 90, verdict.CaughtUp)
+	}
+}
+
+func TestImportsOnlyTheStandardLibrary(t *testing.T) {
+	pkg, err := build.ImportDir(".", 0)
+	require.NoError(t, err)
+	require.NotEmpty(t, pkg.Imports)
+	for _, path := range pkg.Imports {
+		root, _, _ := strings.Cut(path, "/")
+		assert.NotContains(t, root, ".", "the checker imports %s", path)
+	}
+}

@@ -1,0 +1,192 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/postern-outbox/postern/internal/dburl"
+	"github.com/postern-outbox/postern/outbox"
+	"github.com/postern-outbox/postern/test/chaos/check"
+)
+
+const (
+	// Besides these, one publisher keeps each transaction open for up to longTransaction.
+	briskPublishers = 4
+	longTransaction = 3 * time.Second
+)
+
+// publishers write messages, each with its ledger row, and keep their own account of them.
+type publishers struct {
+	pool   *pgxpool.Pool
+	outbox *outbox.Publisher
+	stop   func()
+
+	transactions, committed atomic.Int64
+
+	mu       sync.Mutex
+	messages []check.Message
+}
+
+func startPublishers(ctx context.Context, url string, seed uint64, rate int) (*publishers, error) {
+	cfg, err := dburl.Parse(url + "&pool_max_conns=8")
+	if err != nil {
+		return nil, err
+	}
+	p := &publishers{}
+	if p.outbox, err = outbox.New(outbox.Config{}); err != nil {
+		return nil, err
+	}
+	if p.pool, err = pgxpool.NewWithConfig(ctx, cfg); err != nil {
+		return nil, err
+	}
+	// Stopping lets transactions finish, so that none commits after the run has drained.
+	running, stop := context.WithCancel(ctx)
+	var group sync.WaitGroup
+	p.stop = func() {
+		stop()
+		group.Wait()
+		p.pool.Close()
+	}
+	for i := range uint64(briskPublishers + 1) {
+		rng := rand.New(rand.NewPCG(seed, i+1))
+		group.Go(func() {
+			for running.Err() == nil {
+				began, hold := time.Now(), time.Duration(0)
+				if i == briskPublishers {
+					hold = time.Duration(rng.Int64N(int64(longTransaction)))
+				}
+				// Errors are what faults cause. The ledger says what came of the transaction.
+				n, _ := p.transact(ctx, func(t *transaction) error { return t.improvise(rng, func() { pause(running, hold) }) })
+				pause(running, time.Duration(max(n, 20)*briskPublishers)*time.Second/time.Duration(rate)-time.Since(began))
+			}
+		})
+	}
+	return p, nil
+}
+
+// transaction is one publisher's open transaction.
+type transaction struct {
+	*publishers
+	ctx    context.Context
+	tx     pgx.Tx
+	number int64
+	// kept holds the ids that no savepoint has undone.
+	kept []int
+}
+
+var errRollBack = errors.New("rolled back on purpose")
+
+// transact commits what body publishes unless it fails, and returns how many messages that was.
+func (p *publishers) transact(ctx context.Context, body func(*transaction) error) (int, error) {
+	ctx, cancel := context.WithTimeout(ctx, longTransaction+10*time.Second)
+	defer cancel()
+	t := &transaction{publishers: p, ctx: ctx, number: p.transactions.Add(1)}
+	err := pgx.BeginFunc(ctx, p.pool, func(tx pgx.Tx) error {
+		t.tx = tx
+		return body(t)
+	})
+	if err != nil {
+		return 0, err
+	}
+	now := check.Now()
+	p.committed.Add(int64(len(t.kept)))
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, id := range t.kept {
+		p.messages[id].Committed = now
+	}
+	return len(t.kept), nil
+}
+
+// commit publishes messages in a transaction of their own.
+func (p *publishers) commit(ctx context.Context, messages ...outbox.Message) error {
+	_, err := p.transact(ctx, func(t *transaction) error { return t.publish(messages, false) })
+	return err
+}
+
+// improvise makes a few publish calls, undoes some, calls hold, and may ask for a rollback.
+func (t *transaction) improvise(rng *rand.Rand, hold func()) error {
+	for range 1 + rng.IntN(3) {
+		var err error
+		switch n := rng.IntN(10); n {
+		case 0:
+			err = t.publish(randomMessages(rng, 1), true)
+		case 1, 2:
+			err = t.inSavepoint(randomMessages(rng, 1+rng.IntN(20)), n == 1)
+		default:
+			err = t.publish(randomMessages(rng, 1+rng.IntN(50)), false)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if hold(); rng.IntN(10) == 0 {
+		return errRollBack
+	}
+	return nil
+}
+
+func randomMessages(rng *rand.Rand, n int) []outbox.Message {
+	messages := make([]outbox.Message, n)
+	for i := range messages {
+		messages[i] = randomMessage(rng)
+	}
+	return messages
+}
+
+func (t *transaction) inSavepoint(messages []outbox.Message, undo bool) error {
+	savepoint, err := t.tx.Begin(t.ctx)
+	if err != nil {
+		return err
+	}
+	before := len(t.kept)
+	if err := t.publish(messages, false); err != nil {
+		return err
+	}
+	if !undo {
+		return savepoint.Commit(t.ctx)
+	}
+	t.kept = t.kept[:before]
+	return savepoint.Rollback(t.ctx)
+}
+
+// publish gives the messages their ids, and writes them and their ledger rows.
+func (t *transaction) publish(messages []outbox.Message, inSQL bool) error {
+	now := check.Now()
+	t.mu.Lock()
+	first := len(t.messages)
+	for i, m := range messages {
+		messages[i].ID = strconv.Itoa(first + i)
+		t.kept = append(t.kept, first+i)
+		t.messages = append(t.messages, check.Message{
+			Queue: m.Queue, Key: m.Key, Sum: checksum(m.Queue, m.Key, m.Payload), Tx: t.number, Published: now, Doomed: doomed(m.Payload[0]),
+		})
+	}
+	t.mu.Unlock()
+
+	_, err := t.tx.Exec(t.ctx, `INSERT INTO ledger SELECT generate_series($1::bigint, $2::bigint)`, first, first+len(messages)-1)
+	if err != nil {
+		return err
+	}
+	if !inSQL {
+		_, err = t.outbox.Publish(t.ctx, t.tx, messages...)
+		return err
+	}
+	for _, m := range messages {
+		_, err := t.tx.Exec(t.ctx, `SELECT postern.publish($1, $2::bytea, key => $3, subject => $4, id => $5)`, m.Queue, m.Payload, m.Key, m.Subject, m.ID)
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
