@@ -28,9 +28,6 @@ const (
 	deadPayload = deadPrefix + "Payload"
 )
 
-// codeHeaderTooLarge is the server's refusal of more than 64 KiB of headers.
-const codeHeaderTooLarge = 10097
-
 func (s StreamSource) deadLetterSubject(stream string) string {
 	if s.DeadLetterSubject != "" {
 		return s.DeadLetterSubject
@@ -59,16 +56,16 @@ func (s StreamSource) storeDeadLetter(ctx context.Context, link *natsconn.Link, 
 		return fmt.Errorf("subject %q leads back into stream %s: set dead_letter_subject to one outside it", subject, stream)
 	}
 
-	own, added := producerHeader(m), deadLetterHeader(m, attempts, cause)
+	own, added := keptHeader(m), deadLetterHeader(m, attempts, cause)
 	added.Set(jetstream.MsgIDHeader, s.Consumer+":"+m.Position)
 	both := maps.Clone(own)
 	maps.Copy(both, added)
-	_, err = conn.JetStream.PublishMsg(ctx, &nats.Msg{Subject: subject, Header: both, Data: m.Payload})
-	if refusal, ok := errors.AsType[*jetstream.APIError](err); ok && refusal.ErrorCode == codeHeaderTooLarge || errors.Is(err, nats.ErrMaxPayload) {
-		var ack *jetstream.PubAck
-		if ack, err = conn.JetStream.PublishMsg(ctx, &nats.Msg{Subject: subject, Header: own, Data: m.Payload}); err == nil {
-			added.Set(deadPayload, strconv.FormatUint(ack.Sequence, 10))
-			_, err = conn.JetStream.PublishMsg(ctx, &nats.Msg{Subject: subject, Header: added})
+	_, err = conn.Store(ctx, &nats.Msg{Subject: subject, Header: both, Data: m.Payload})
+	if natsconn.NoRoomForHeaders(err) {
+		var sequence uint64
+		if sequence, err = conn.Store(ctx, &nats.Msg{Subject: subject, Header: own, Data: m.Payload}); err == nil {
+			added.Set(deadPayload, strconv.FormatUint(sequence, 10))
+			_, err = conn.Store(ctx, &nats.Msg{Subject: subject, Header: added})
 		}
 	}
 	if err != nil {
@@ -91,17 +88,14 @@ func (s StreamSource) deadLetterStream(ctx context.Context, conn *natsconn.Conn,
 	return config
 }
 
-func producerHeader(m *Message) nats.Header {
+// keptHeader returns the producer's headers that a dead letter keeps. A name
+// that the client cannot send would keep the letter from being stored.
+func keptHeader(m *Message) nats.Header {
 	header := nats.Header{}
-	for name, value := range m.Headers {
-		if name == "Status" && len(m.Payload) == 0 {
-			name = natsconn.StatusHeader
-		}
-		// A name that the client cannot send would keep the letter from being stored.
-		if !strings.HasPrefix(name, deadPrefix) && !strings.ContainsFunc(name, badInHeaderName) {
-			header.Set(name, natsconn.EncodeValue(value))
-		}
-	}
+	natsconn.SetProducerHeaders(header, m.Headers, m.Payload)
+	maps.DeleteFunc(header, func(name string, _ []string) bool {
+		return strings.HasPrefix(name, deadPrefix) || !natsconn.ValidHeaderName(name)
+	})
 	return header
 }
 
@@ -118,10 +112,6 @@ func deadLetterHeader(m *Message, attempts int, cause error) nats.Header {
 	set(deadPosition, m.Position)
 	set(deadTime, m.Time.UTC().Format(time.RFC3339Nano))
 	return header
-}
-
-func badInHeaderName(r rune) bool {
-	return r <= ' ' || r > '~' || strings.ContainsRune(`"()/,:;<=>?@[\]{}`, r)
 }
 
 // deadLetter is a stored dead letter, and the sequences that it occupies.

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
-	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/postern-outbox/postern/internal/natsconn"
 )
@@ -46,26 +45,15 @@ func position(stream string, sequence uint64, unixNano int64) string {
 
 // streamMessage maps what a stream holds to a [Message].
 func streamMessage(stream, position, subject string, header nats.Header, payload []byte, at time.Time) Message {
-	m := Message{
-		ID:       cmp.Or(natsconn.DecodeValue(header.Get(natsconn.IDHeader)), header.Get(jetstream.MsgIDHeader), position),
+	id, key, headers := natsconn.ReadHeader(header, payload)
+	return Message{
+		ID:       cmp.Or(id, position),
 		Origin:   stream,
 		Position: position,
 		Subject:  subject,
-		Key:      natsconn.DecodeValue(header.Get(natsconn.KeyHeader)),
+		Key:      key,
+		Headers:  headers,
 		Payload:  payload,
 		Time:     at,
 	}
-	for name, values := range header {
-		if natsconn.Reserved(name) {
-			continue
-		}
-		if name == natsconn.StatusHeader && len(payload) == 0 {
-			name = "Status"
-		}
-		if m.Headers == nil {
-			m.Headers = map[string]string{}
-		}
-		m.Headers[name] = natsconn.DecodeValue(strings.Join(values, ", "))
-	}
-	return m
 }

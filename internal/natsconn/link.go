@@ -39,7 +39,7 @@ type Link struct {
 	servers []string
 	silence time.Duration
 
-	turn       chan struct{} // Held to read or write the fields below.
+	lock       chan struct{} // Held to read or write the fields below.
 	conn       *Conn
 	discovered []string
 	failure    error
@@ -50,7 +50,7 @@ type Link struct {
 // NewLink returns a link that has not connected yet. It gives a connection up
 // when nothing has arrived for patience, or for 3 s if that is longer.
 func NewLink[S Secret](c Config[S], patience time.Duration) *Link {
-	return &Link{servers: c.Servers, silence: max(patience, minSilence), turn: make(chan struct{}, 1), options: func() ([]nats.Option, error) {
+	return &Link{servers: c.Servers, silence: max(patience, minSilence), lock: make(chan struct{}, 1), options: func() ([]nats.Option, error) {
 		login, err := c.login()
 		options := []nats.Option{login}
 		if c.TLS != nil {
@@ -67,8 +67,8 @@ func NewLink[S Secret](c Config[S], patience time.Duration) *Link {
 func (l *Link) Conn(ctx context.Context) (*Conn, error) {
 	asked := time.Now()
 	select {
-	case l.turn <- struct{}{}:
-		defer func() { <-l.turn }()
+	case l.lock <- struct{}{}:
+		defer func() { <-l.lock }()
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
@@ -134,8 +134,8 @@ func (l *Link) dial(ctx context.Context) (*Conn, error) {
 
 // Close ends the connection for good.
 func (l *Link) Close() {
-	l.turn <- struct{}{}
-	defer func() { <-l.turn }()
+	l.lock <- struct{}{}
+	defer func() { <-l.lock }()
 	l.closed = true
 	if l.conn != nil {
 		l.conn.Close()

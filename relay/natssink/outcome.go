@@ -23,15 +23,6 @@ var (
 	errOtherStream = errors.New("the subject belongs to another stream")
 )
 
-// The server's error codes that may concern one message alone. All the others
-// concern the stream, the account or the cluster.
-const (
-	codeTooLarge       = 10054
-	codeOtherStream    = 10060
-	codeStoreFailed    = 10077
-	codeHeaderTooLarge = 10097
-)
-
 // readReply returns the outcome that a reply stands for. A plain subscriber to
 // the same subject may answer too, and is not heeded.
 func readReply(reply *nats.Msg) (outcome error, fromJetStream bool) {
@@ -51,16 +42,16 @@ func readReply(reply *nats.Msg) (outcome error, fromJetStream bool) {
 		return nil, false
 	}
 	if ack.Error == nil {
-		return nil, ack.Stream != "" && ack.Sequence > 0
+		return nil, natsconn.ProvesStored(ack.PubAck)
 	}
 	code, text := ack.Error.ErrorCode, ack.Error.Description
 	err := fmt.Errorf("stream %s refused the message: %s", ack.Stream, text)
 	switch {
-	case code == codeTooLarge, code == codeHeaderTooLarge, code == codeStoreFailed && strings.Contains(text, "too large"):
+	case code == natsconn.CodeTooLarge, code == natsconn.CodeHeaderTooLarge, code == natsconn.CodeStoreFailed && strings.Contains(text, "too large"):
 		return relay.Reject(err), true
-	case code == codeStoreFailed && strings.Contains(text, "per subject"):
+	case code == natsconn.CodeStoreFailed && strings.Contains(text, "per subject"):
 		return err, true
-	case code == codeOtherStream:
+	case code == natsconn.CodeOtherStream:
 		return errOtherStream, true
 	}
 	return relay.Unavailable(err), code != 0

@@ -175,14 +175,7 @@ func (w *write) publish(i int32) error {
 
 func (w *write) setHeader(m *relay.Message) {
 	clear(w.header)
-	for name, value := range m.Headers {
-		if name == "Status" && len(m.Payload) == 0 {
-			name = natsconn.StatusHeader
-		}
-		if !natsconn.Reserved(name) {
-			w.header[name] = []string{natsconn.EncodeValue(value)}
-		}
-	}
+	natsconn.SetProducerHeaders(w.header, m.Headers, m.Payload)
 	if m.Origin != w.origin || w.msgIDStart == "" {
 		// Escaped, so that the first colon always ends the origin.
 		w.origin, w.msgIDStart = m.Origin, url.QueryEscape(m.Origin)+":"

@@ -5,13 +5,14 @@ import (
 	"iter"
 	"strings"
 
+	"github.com/postern-outbox/postern/internal/natsconn"
 	"github.com/postern-outbox/postern/relay"
 )
 
 // The headers that carry a message's own fields.
 const (
-	ID      = "Postern-Id"
-	Key     = "Postern-Key"
+	ID      = natsconn.IDHeader
+	Key     = natsconn.KeyHeader
 	Subject = "Postern-Subject"
 	Origin  = "Postern-Origin"
 )
