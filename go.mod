@@ -3,7 +3,6 @@ module github.com/postern-outbox/postern
 go 1.26.0
 
 require (
-	github.com/Shopify/toxiproxy/v2 v2.11.0 // the fault harness cuts, slows and drops the network
 	github.com/agnivade/levenshtein v1.2.2 // suggests the setting that was meant
 	github.com/chromedp/chromedp v0.24.0 // tests the dashboard in a browser
 	github.com/dustin/go-humanize v1.0.1 // sizes in flags and reports
@@ -23,7 +22,6 @@ require (
 	github.com/prometheus/common v0.72.0 // the metrics text format
 	github.com/rabbitmq/amqp091-go v1.17.0 // the RabbitMQ sink
 	github.com/redis/go-redis/v9 v9.24.0 // the Redis sink
-	github.com/rs/zerolog v1.33.0 // toxiproxy takes its logger
 	github.com/spf13/cobra v1.10.2 // the command line
 	github.com/spf13/pflag v1.0.10 // cobra's flags, which are the configuration keys too
 	github.com/standard-webhooks/standard-webhooks/libraries v1.3.0 // tests signatures against the reference verifier
@@ -60,7 +58,6 @@ require (
 	github.com/go-logr/logr v1.4.4 // indirect
 	github.com/go-logr/stdr v1.2.2 // indirect
 	github.com/google/go-tpm v0.9.8 // indirect
-	github.com/gorilla/mux v1.8.1 // indirect
 	github.com/grpc-ecosystem/grpc-gateway/v2 v2.34.0 // indirect
 	github.com/inconshreveable/mousetrap v1.1.0 // indirect
 	github.com/jackc/pgpassfile v1.0.0 // indirect
@@ -69,8 +66,6 @@ require (
 	github.com/klauspost/cpuid/v2 v2.4.0 // indirect
 	github.com/klauspost/crc32 v1.3.0 // indirect
 	github.com/kylelemons/godebug v1.1.0 // indirect
-	github.com/mattn/go-colorable v0.1.15 // indirect
-	github.com/mattn/go-isatty v0.0.22 // indirect
 	github.com/minio/crc64nvme v1.1.1 // indirect
 	github.com/minio/highwayhash v1.0.4 // indirect
 	github.com/minio/md5-simd v1.1.2 // indirect
@@ -93,5 +88,4 @@ require (
 	google.golang.org/genproto/googleapis/api v0.0.0-20261202194610-22e8acf14972 // indirect
 	google.golang.org/genproto/googleapis/rpc v0.0.0-20261202194610-22e8acf14972 // indirect
 	gopkg.in/ini.v1 v1.67.3 // indirect
-	gopkg.in/tomb.v1 v1.0.0-20141024135613-dd632973f1e7 // indirect
 )

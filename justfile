@@ -63,14 +63,19 @@ bench-peers *flags:
 bench-durability *flags:
     go run ./benchmarks/durability "$@"
 
+# The fault harness is a module of its own. It runs in this folder, so that relative paths start here.
+harness := "go run -C test/chaos -exec 'env -C ../..' ."
+
 # Strike seeded faults for DURATION and count every message. Flags such as -seed, -messages and -faults follow it.
+[positional-arguments]
 chaos duration="10m" *flags:
-    go run ./test/chaos -duration {{ duration }} {{ flags }}
+    {{ harness }} -duration "$@"
 
-# Strike every kind of fault once, then plant three bugs. A busy machine may take a minute to recover.
+# Test the fault harness, strike every kind of fault once, then plant bugs. A busy machine may take a minute to recover.
 chaos-short: && chaos-planted
-    go run ./test/chaos -rate 600 -grace 1m
+    go test -C test/chaos ./...
+    {{ harness }} -rate 600 -grace 1m
 
-# Show that the fault checker catches three planted bugs.
+# Show that the fault checker catches the planted bugs.
 chaos-planted:
-    go run ./test/chaos -rate 600 -plant all
+    {{ harness }} -rate 600 -plant all

@@ -18,6 +18,7 @@ import (
 	"os/exec"
 	"os/signal"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"time"
 )
@@ -90,9 +91,8 @@ func runAndJudge(ctx context.Context, o options) error {
 	if o.postern == "" {
 		o.postern = filepath.Join(o.dir, "postern")
 		defer os.Remove(o.postern)
-		build := exec.CommandContext(ctx, "go", "build", "-o", o.postern, "github.com/postern-outbox/postern/cmd/postern")
-		if output, err := build.CombinedOutput(); err != nil {
-			return fmt.Errorf("build postern: %w\n%s", err, output)
+		if err := buildPostern(ctx, o.postern); err != nil {
+			return err
 		}
 	}
 	if o.plant != "" {
@@ -108,4 +108,17 @@ func runAndJudge(ctx context.Context, o options) error {
 		return err
 	}
 	return replaceSection(o.page, table)
+}
+
+// buildPostern builds the command in its own module, which has dependencies that this one lacks.
+func buildPostern(ctx context.Context, path string) error {
+	root, err := exec.CommandContext(ctx, "go", "list", "-m", "-f", "{{.Dir}}", "github.com/postern-outbox/postern").Output()
+	if err != nil {
+		return fmt.Errorf("find Postern's source: %w; start the harness in the repository, or give it -postern", err)
+	}
+	build := exec.CommandContext(ctx, "go", "build", "-C", strings.TrimSpace(string(root)), "-o", path, "./cmd/postern")
+	if output, err := build.CombinedOutput(); err != nil {
+		return fmt.Errorf("build postern: %w\n%s", err, output)
+	}
+	return nil
 }
