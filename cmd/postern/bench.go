@@ -58,7 +58,7 @@ is 1 if the counters do not add up.`,
 	choose(&s.Source, "source", "where messages come from", relaybench.Sources...)
 	choose(&s.Sink, "sink", "where they go", relaybench.Sinks...)
 	flags.StringVar(&c.to, "to", "", "`URL` of any other sink; the messages stay there")
-	choose(&s.Mode, "mode", "write mode of the postgres sink", "insert_ignore", "merge", "append")
+	choose(&s.Mode, "mode", "write mode of the postgres sink", relaybench.Modes...)
 	flags.BoolVar(&s.Copy, "copy", false, "have the postgres sink load batches by COPY")
 	flags.Var(relayconfig.Count(&s.Messages, 1, 1<<30), "messages", "messages to carry")
 	flags.Var(relayconfig.Count(&s.Keys, 0, 1<<30), "keys", "ordering keys to spread them over")
@@ -85,7 +85,7 @@ func (c *benchCommand) run(cmd *cobra.Command) error {
 	case config.PayloadSize > 8<<20:
 		return usagef("--payload-size must be at most 8MiB")
 	case config.Sink == "postgres":
-		config.Mode = cmp.Or(config.Mode, "insert_ignore")
+		config.Mode = cmp.Or(config.Mode, relaybench.Modes[0])
 	case config.Mode != "" || config.Copy:
 		return usagef("--mode and --copy need --sink postgres; with --to, they are parameters of the URL")
 	}

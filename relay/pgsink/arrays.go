@@ -13,7 +13,8 @@ import (
 var binaryFormat = []int16{pgtype.BinaryFormatCode}
 
 // arrays turns rows into the parameters of fromArrays, in PostgreSQL's binary
-// format. pgx's encoder allocates for each element, which made up a tenth of a route's work.
+// format. pgx gives the same bytes, but allocates for each element and takes five
+// times the CPU: see BenchmarkArrays.
 func arrays(rows []*table.Row) [][]byte {
 	text := func(column func(*table.Row) string) []byte {
 		size := 0

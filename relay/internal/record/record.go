@@ -149,7 +149,9 @@ func appendOptional(dst []byte, s string) []byte {
 	return appendString(dst, s)
 }
 
-// appendString appends valid UTF-8 as a JSON string.
+// appendString appends valid UTF-8 as a JSON string. Its spelling is part of the
+// stored format, since an S3 object is named by the hash of its records.
+// encoding/json spells tab, CR, backspace, form feed, U+2028 and U+2029 otherwise.
 func appendString[S string | []byte](dst []byte, s S) []byte {
 	const hex = "0123456789abcdef"
 	dst = append(dst, '"')

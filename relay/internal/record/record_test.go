@@ -19,6 +19,7 @@ func TestLine(t *testing.T) {
 	for payload, want := range map[string]string{
 		`{"a": 1.0,"a":"<\u0000>"}`: `"encoding":"json","payload":{"a": 1.0,"a":"<\u0000>"}}`,
 		"{\n}":                      `"encoding":"text","payload":"{\n}"}`,
+		"<\t\r\b\f\u2028\x7f":       `"encoding":"text","payload":"<\u0009\u000d\u0008\u000c` + "\u2028\x7f" + `"}`,
 		"":                          `"encoding":"text","payload":""}`,
 		"\xff":                      `"encoding":"base64","payload":"/w=="}`,
 	} {

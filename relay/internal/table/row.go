@@ -1,13 +1,13 @@
 package table
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/postern-outbox/postern/internal/jsonfield"
 	"github.com/postern-outbox/postern/relay"
 	"github.com/postern-outbox/postern/relay/internal/record"
 )
@@ -71,33 +71,15 @@ func parseKey(key string) (keyFunc, error) {
 			return originEscaper.Replace(m.Origin) + "/" + m.Position, nil
 		}, nil
 	}
-	path := strings.Split(key, ".")
-	if path[0] != "payload" || len(path) == 1 || slices.Contains(path, "") {
+	name, inPayload := strings.CutPrefix(key, "payload.")
+	if !inPayload || slices.Contains(strings.Split(name, "."), "") {
 		return nil, errors.New("key " + keyForms)
 	}
 	return func(m *relay.Message) (string, error) {
-		if value := field(m.Payload, path[1:]); value != "" {
-			return value, nil
+		value, _ := jsonfield.Path{Name: name}.Find(m.Payload)
+		if text := value.Text(); text != "" {
+			return text, nil
 		}
 		return "", relay.Reject(fmt.Errorf("the row key %s is missing, empty, or neither a string nor a number", key))
 	}, nil
-}
-
-// field returns the string or number at path, or "". A number keeps its digits.
-func field(value json.RawMessage, path []string) string {
-	for _, name := range path {
-		var object map[string]json.RawMessage
-		if json.Unmarshal(value, &object) != nil || object[name] == nil {
-			return ""
-		}
-		value = object[name]
-	}
-	if value[0] == '-' || value[0] >= '0' && value[0] <= '9' {
-		return string(value)
-	}
-	var text string
-	if json.Unmarshal(value, &text) != nil {
-		return ""
-	}
-	return text
 }

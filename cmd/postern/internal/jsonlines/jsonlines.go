@@ -11,13 +11,14 @@ import (
 	"fmt"
 	"io"
 	"iter"
-	"maps"
-	"slices"
 	"strings"
 	"unicode/utf8"
 
+	"golang.org/x/text/encoding"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
+
+	"github.com/postern-outbox/postern/internal/jsonfield"
 )
 
 // Line is one JSON value, in UTF-8, without the space around it.
@@ -79,15 +80,16 @@ func Read(r io.Reader, maxBytes int) iter.Seq2[Line, error] {
 
 const bom = "\ufeff"
 
-// decode tells the encoding from the first bytes. JSON starts with ASCII, so
-// UTF-16 shows even without a mark.
+// decode leaves byte order marks to the library. That cannot tell UTF-16 without
+// a mark, as iconv -t UTF-16LE writes it; since JSON starts with ASCII, a zero
+// byte does.
 func decode(r io.Reader) (text io.Reader, utf16 bool, err error) {
 	buffered := bufio.NewReader(r)
 	peeked, err := buffered.Peek(4)
 	if err != nil && !errors.Is(err, io.EOF) {
 		return nil, false, err
 	}
-	var order unicode.Endianness
+	unmarked := encoding.Nop
 	switch start := string(peeked); {
 	case len(start) < 2:
 		return buffered, false, nil
@@ -95,14 +97,14 @@ func decode(r io.Reader) (text io.Reader, utf16 bool, err error) {
 		return nil, false, errors.New("the input is compressed with gzip: pipe it through gunzip")
 	case strings.HasPrefix(start, "\x00\x00") || strings.HasSuffix(start, "\x00\x00"):
 		return nil, false, errors.New("the input is binary or UTF-32: save it as UTF-8")
-	case start[:2] == "\xff\xfe" || start[1] == 0:
-		order = unicode.LittleEndian
-	case start[:2] == "\xfe\xff" || start[0] == 0:
-		order = unicode.BigEndian
-	default:
+	case start[1] == 0:
+		unmarked = unicode.UTF16(unicode.LittleEndian, unicode.IgnoreBOM)
+	case start[0] == 0:
+		unmarked = unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM)
+	case start[0] < 0xfe: // No UTF-16 mark either.
 		return buffered, false, nil
 	}
-	return transform.NewReader(buffered, unicode.UTF16(order, unicode.IgnoreBOM).NewDecoder()), true, nil
+	return transform.NewReader(buffered, unicode.BOMOverride(unmarked.NewDecoder())), true, nil
 }
 
 // splitLines ends a line at LF, CR LF or CR. It remembers how far it has
@@ -146,30 +148,13 @@ func check(number int, value []byte) error {
 // Field returns a string field's text, or a number field as it is written. A
 // name that the object lacks is tried as a path, such as "customer.id".
 func (l Line) Field(name string) (string, error) {
-	raw, err := lookup(l.Value, name)
+	value, err := jsonfield.Path{Name: name, DottedNames: true}.Find(l.Value)
 	if err != nil {
 		return "", fmt.Errorf("line %d has no field %q: %w", l.Number, name, err)
 	}
-	var text string
-	if raw[0] == '-' || '0' <= raw[0] && raw[0] <= '9' {
-		text = string(raw)
-	} else if json.Unmarshal(raw, &text) != nil || text == "" {
+	text := value.Text()
+	if text == "" {
 		return "", fmt.Errorf("line %d: field %q must be a number, or a string that is not empty", l.Number, name)
 	}
 	return text, nil
-}
-
-func lookup(value []byte, name string) (json.RawMessage, error) {
-	var fields map[string]json.RawMessage
-	if json.Unmarshal(value, &fields) != nil || fields == nil {
-		return nil, errors.New("found no JSON object to look in")
-	}
-	if raw, ok := fields[name]; ok {
-		return raw, nil
-	}
-	if first, rest, isPath := strings.Cut(name, "."); isPath && fields[first] != nil {
-		return lookup(fields[first], rest)
-	}
-	names := slices.Sorted(maps.Keys(fields))
-	return nil, fmt.Errorf("found %.40q", names[:min(len(names), 12)])
 }

@@ -20,6 +20,7 @@ import (
 var (
 	Sources  = []string{"queue", "stream"}
 	Sinks    = []string{"nats", "postgres", "file"}
+	Modes    = []string{"insert_ignore", "merge", "append"} // The first is the default.
 	Shapes   = []string{"json", "text", "mixed"}
 	Profiles = []string{"normal", "retry", "dlq", "shutdown"}
 )

@@ -1,0 +1,41 @@
+package jsonfield_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/postern-outbox/postern/internal/jsonfield"
+)
+
+const document = `{"s":"\u00e9", "n": 12345678901234567890.10, "a.b":"flat", "a":{"b":"deep","c.d":-1}, "nil":null, "yes":true}`
+
+func TestFind(t *testing.T) {
+	for path, want := range map[jsonfield.Path]string{
+		{Name: "s"}:                        "é",
+		{Name: "n"}:                        "12345678901234567890.10",
+		{Name: "a.b"}:                      "deep",
+		{Name: "a.b", DottedNames: true}:   "flat",
+		{Name: "a.c.d", DottedNames: true}: "-1",
+		{Name: "a"}:                        "",
+		{Name: "nil"}:                      "",
+		{Name: "yes"}:                      "",
+	} {
+		value, err := path.Find([]byte(document))
+		require.NoError(t, err, path)
+		assert.Equal(t, want, value.Text(), path)
+	}
+}
+
+func TestAMissingFieldSaysWhatIsThere(t *testing.T) {
+	for name, want := range map[string]string{
+		"S":     `found ["a" "a.b" "n" "nil" "s" "yes"]`,
+		"a.c.d": `found ["b" "c.d"]`,
+		"s.x":   "found no JSON object to look in",
+		"nil.x": "found no JSON object to look in",
+	} {
+		_, err := jsonfield.Path{Name: name}.Find([]byte(document))
+		assert.EqualError(t, err, want, name)
+	}
+}
