@@ -4,12 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
-	"unicode/utf8"
 
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/postern-outbox/postern/internal/admintx"
+	"github.com/postern-outbox/postern/internal/limits"
 	"github.com/postern-outbox/postern/migrations"
 	"github.com/postern-outbox/postern/outbox"
 )
@@ -18,20 +17,13 @@ import (
 // that take the queue's turn hold up its subscribers for that long.
 const adminBatch = 1000
 
-const maxQueueBytes = 255
-
 func invalidf(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", outbox.ErrInvalid, fmt.Sprintf(format, args...))
 }
 
 func checkQueue(queue string) error {
-	switch {
-	case queue == "":
-		return invalidf("the queue is empty; name one")
-	case len(queue) > maxQueueBytes:
-		return invalidf("the queue name has %d bytes; the limit is %d", len(queue), maxQueueBytes)
-	case !utf8.ValidString(queue) || strings.ContainsFunc(queue, func(r rune) bool { return r < ' ' || r == 0x7f }):
-		return invalidf("queue name %q holds a control character or invalid UTF-8; remove it", queue)
+	if err := limits.CheckQueue("the queue", queue); err != nil {
+		return invalidf("%v", err)
 	}
 	return nil
 }

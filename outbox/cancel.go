@@ -6,6 +6,8 @@ import (
 	"fmt"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/postern-outbox/postern/internal/limits"
 )
 
 // CancelResult is what [Publisher.Cancel] found.
@@ -40,7 +42,7 @@ func (p *Publisher) CancelSQL(ctx context.Context, tx SQLQuerier, queue, dedupKe
 }
 
 func checkCancel(noTransaction bool, queue, dedupKey string) error {
-	switch err := cmp.Or(checkQueue(queue), checkText("DedupKey", dedupKey, maxKeyBytes)); {
+	switch err := cmp.Or(limits.CheckQueue("Queue", queue), limits.CheckText("DedupKey", dedupKey, limits.KeyBytes)); {
 	case err != nil:
 		return fmt.Errorf("outbox: cancel: %w: %v", ErrInvalid, err)
 	case dedupKey == "":

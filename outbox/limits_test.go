@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/stretchr/testify/require"
 
+	"github.com/postern-outbox/postern/internal/limits"
 	"github.com/postern-outbox/postern/outbox"
 )
 
@@ -22,13 +23,13 @@ func TestGoAndSQLHaveTheSameLimits(t *testing.T) {
 		limit int
 		sized func(n int) outbox.Message
 	}{
-		"Queue":    {255, func(n int) outbox.Message { return outbox.Message{Queue: "é" + x(n-2)} }},
-		"ID":       {255, func(n int) outbox.Message { return outbox.Message{Queue: "q", ID: x(n)} }},
-		"Key":      {1024, func(n int) outbox.Message { return outbox.Message{Queue: "q", Key: x(n)} }},
-		"Subject":  {1024, func(n int) outbox.Message { return outbox.Message{Queue: "q", Subject: x(n)} }},
-		"DedupKey": {1024, func(n int) outbox.Message { return outbox.Message{Queue: "q", DedupKey: x(n)} }},
-		"Payload":  {16 << 20, func(n int) outbox.Message { return outbox.Message{Queue: "q", Payload: make([]byte, n)} }},
-		"Headers": {32 << 10, func(n int) outbox.Message {
+		"Queue":    {limits.NameBytes, func(n int) outbox.Message { return outbox.Message{Queue: "é" + x(n-2)} }},
+		"ID":       {limits.NameBytes, func(n int) outbox.Message { return outbox.Message{Queue: "q", ID: x(n)} }},
+		"Key":      {limits.KeyBytes, func(n int) outbox.Message { return outbox.Message{Queue: "q", Key: x(n)} }},
+		"Subject":  {limits.KeyBytes, func(n int) outbox.Message { return outbox.Message{Queue: "q", Subject: x(n)} }},
+		"DedupKey": {limits.KeyBytes, func(n int) outbox.Message { return outbox.Message{Queue: "q", DedupKey: x(n)} }},
+		"Payload":  {limits.DefaultPayloadBytes, func(n int) outbox.Message { return outbox.Message{Queue: "q", Payload: make([]byte, n)} }},
+		"Headers": {limits.HeaderBytes, func(n int) outbox.Message {
 			const frame = len(`{"a": "\u0001\n\"\\<é", "b": ""}`)
 			return outbox.Message{Queue: "q", Headers: map[string]string{"a": "\x01\n\"\\<é", "b": x(n - frame)}}
 		}},

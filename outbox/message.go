@@ -1,11 +1,12 @@
 package outbox
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"strings"
 	"time"
-	"unicode/utf8"
+
+	"github.com/postern-outbox/postern/internal/limits"
 )
 
 // Message is what is published. Only Queue is required.
@@ -42,21 +43,15 @@ type Receipt struct {
 	Duplicate bool
 }
 
-// The limits on a message. The SQL function publish has the same.
-const (
-	DefaultMaxPayloadBytes = 16 << 20
+// DefaultMaxPayloadBytes is 16 MiB, as for the SQL function publish.
+const DefaultMaxPayloadBytes = limits.DefaultPayloadBytes
 
-	maxNameBytes   = 255  // queue and id
-	maxKeyBytes    = 1024 // key, subject and deduplication key
-	maxHeaderBytes = 32 << 10
-)
-
-// The limits on one call. They keep its statement under PostgreSQL's gigabyte
-// even where payloads travel as hexadecimal text.
+// The limits on one call, 256 MiB and a million messages. They keep its statement under
+// PostgreSQL's gigabyte even where payloads travel as hexadecimal text.
 const (
 	// MaxBatchBytes bounds the sum of the messages' payloads, headers and names.
-	MaxBatchBytes    = 256 << 20
-	MaxBatchMessages = 1_000_000
+	MaxBatchBytes    = limits.PublishBytes
+	MaxBatchMessages = limits.PublishMessages
 )
 
 // ErrInvalid is wrapped by every error about input that was refused before any
@@ -79,17 +74,17 @@ func (e *MessageError) Unwrap() []error { return []error{ErrInvalid, e.Err} }
 
 // check never quotes a value, which may be a secret.
 func (m *Message) check(maxPayload int) error {
-	if err := checkQueue(m.Queue); err != nil {
+	if err := limits.CheckQueue("Queue", m.Queue); err != nil {
 		return err
 	}
 	for _, f := range [...]struct {
 		name, value string
 		limit       int
 	}{
-		{"ID", m.ID, maxNameBytes}, {"Key", m.Key, maxKeyBytes},
-		{"Subject", m.Subject, maxKeyBytes}, {"DedupKey", m.DedupKey, maxKeyBytes},
+		{"ID", m.ID, limits.NameBytes}, {"Key", m.Key, limits.KeyBytes},
+		{"Subject", m.Subject, limits.KeyBytes}, {"DedupKey", m.DedupKey, limits.KeyBytes},
 	} {
-		if err := checkText(f.name, f.value, f.limit); err != nil {
+		if err := limits.CheckText(f.name, f.value, f.limit); err != nil {
 			return err
 		}
 	}
@@ -108,48 +103,22 @@ func (m *Message) check(maxPayload int) error {
 
 var lastDue = time.Date(9999, time.December, 31, 23, 59, 59, 0, time.UTC)
 
-func checkQueue(queue string) error {
-	if queue == "" {
-		return errors.New("Queue is empty; name one")
-	}
-	if err := checkText("Queue", queue, maxNameBytes); err != nil {
-		return err
-	}
-	if strings.ContainsFunc(queue, func(r rune) bool { return r < ' ' || r == 0x7f }) {
-		return errors.New("Queue holds a control character; remove it")
-	}
-	return nil
-}
-
 func checkHeaders(headers map[string]string) error {
 	size := 0
 	for name, value := range headers {
 		if name == "" {
 			return errors.New("a header has an empty name; name it")
 		}
-		if size += jsonLen(name) + len(": ") + jsonLen(value) + len(", "); size > maxHeaderBytes {
-			return fmt.Errorf("Headers are over %d bytes as JSON; move data to the payload", maxHeaderBytes)
+		if size += jsonLen(name) + len(": ") + jsonLen(value) + len(", "); size > limits.HeaderBytes {
+			return fmt.Errorf("Headers are over %d bytes as JSON; move data to the payload", limits.HeaderBytes)
 		}
-		if !isText(name) || !isText(value) {
-			return fmt.Errorf("header %.64q %s", name, notText)
+		if !limits.IsText(name) || !limits.IsText(value) {
+			field := fmt.Sprintf("header %.64q", name)
+			return cmp.Or(limits.CheckText(field, name, limits.HeaderBytes), limits.CheckText(field, value, limits.HeaderBytes))
 		}
 	}
 	return nil
 }
-
-const notText = "holds NUL or invalid UTF-8, which PostgreSQL cannot store as text; encode it, as base64 for example"
-
-func checkText(field, value string, limit int) error {
-	switch {
-	case len(value) > limit:
-		return fmt.Errorf("%s has %d bytes and the limit is %d; shorten or hash it", field, len(value), limit)
-	case !isText(value):
-		return fmt.Errorf("%s %s", field, notText)
-	}
-	return nil
-}
-
-func isText(s string) bool { return s == "" || strings.IndexByte(s, 0) < 0 && utf8.ValidString(s) }
 
 // size is what the message counts toward [MaxBatchBytes].
 func (m *Message) size() int {

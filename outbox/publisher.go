@@ -213,6 +213,7 @@ func (p *Publisher) receipts(b *batch, row pgx.Row) ([]Receipt, error) {
 
 // failed explains a database error from either driver.
 func (p *Publisher) failed(step string, err error) error {
+	// Named here, as pgerrcode would be a module beyond those of pgx.
 	const undefinedSchema, undefinedFunction = "3F000", "42883"
 	var coded interface{ SQLState() string }
 	if errors.As(err, &coded) && (coded.SQLState() == undefinedSchema || coded.SQLState() == undefinedFunction) {

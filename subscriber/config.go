@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
-	"strings"
 	"time"
-	"unicode/utf8"
+
+	"github.com/postern-outbox/postern/internal/limits"
 )
 
 // Config describes a subscriber. Queue and one of the two handlers are required.
@@ -77,10 +77,9 @@ type Config struct {
 }
 
 const (
-	maxBatch         = 10_000
+	maxBatch         = limits.BatchMessages
 	maxAdaptiveLease = 2_000
 	minLease         = 100 * time.Millisecond
-	maxQueueBytes    = 255
 )
 
 // Validate reports what is wrong with c. Subscribing checks the same.
@@ -91,9 +90,8 @@ func (c Config) Validate() error {
 			problems = append(problems, fmt.Errorf("subscriber config: "+format, args...))
 		}
 	}
-	complain(c.Queue == "", "Queue is empty; name the queue to read")
-	complain(len(c.Queue) > maxQueueBytes, "Queue has %d bytes; the limit is %d", len(c.Queue), maxQueueBytes)
-	complain(!utf8.ValidString(c.Queue) || strings.Contains(c.Queue, "\x00"), "Queue holds NUL or invalid UTF-8; use a printable name")
+	badQueue := limits.CheckQueue("Queue", c.Queue)
+	complain(badQueue != nil, "%v", badQueue)
 	complain((c.Handler == nil) == (c.BatchHandler == nil), "set either Handler or BatchHandler")
 	complain(c.BatchHandler != nil && len(c.Middleware) > 0, "Middleware wraps a Handler only; wrap the BatchHandler itself")
 	complain(c.BatchHandler == nil && (c.BatchSize != 0 || c.BatchWait != 0), "BatchSize and BatchWait need a BatchHandler")
