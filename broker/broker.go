@@ -55,16 +55,11 @@ func New(pool *pgxpool.Pool, cfg Config) (*Broker, error) {
 		return nil, fmt.Errorf("broker: %w", err)
 	}
 	logger := cmp.Or(cfg.Logger, slog.Default())
-	listener, err := wake.NewListener(pool, cfg.ListenURL, name, logger)
+	direct, err := dburl.ParseListen(cfg.ListenURL)
 	if err != nil {
-		return nil, fmt.Errorf("broker: %w", err)
+		return nil, fmt.Errorf("broker: the listen URL: %w", err)
 	}
-	if cfg.ListenURL != "" {
-		// pgx takes part of a password that is not percent-encoded for the host, and connection errors print that.
-		if _, err := dburl.Parse(cfg.ListenURL); err != nil {
-			return nil, fmt.Errorf("broker: the listen URL: %w", err)
-		}
-	}
+	listener := wake.NewListener(pool, direct, name, logger)
 	return &Broker{pool: pool, schema: name, logger: logger, db: store.NewDB(pool, name), listener: listener}, nil
 }
 

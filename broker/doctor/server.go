@@ -8,7 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/postern-outbox/postern/internal/store"
+	"github.com/postern-outbox/postern/internal/dburl"
 )
 
 const settingsSQL = `SELECT name, setting FROM pg_settings WHERE name = ANY ($1::text[]) ORDER BY name`
@@ -89,13 +89,11 @@ func (e *exam) checkNotifications(ctx context.Context) error {
 func (e *exam) echo(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 15*time.Second)
 	defer cancel()
-	// As a subscriber connects: the pool's parameters are ignored, and standbys passed over.
-	cfg, err := pgxpool.ParseConfig(e.ListenURL)
+	cfg, err := dburl.ParseListen(e.ListenURL)
 	if err != nil {
 		return err
 	}
-	store.RequirePrimary(&cfg.ConnConfig.Config)
-	conn, err := pgx.ConnectConfig(ctx, cfg.ConnConfig)
+	conn, err := pgx.ConnectConfig(ctx, cfg)
 	if err != nil {
 		return err
 	}

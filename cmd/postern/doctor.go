@@ -31,7 +31,7 @@ It exits 1 if it finds a problem, and 0 if it has only warnings.`,
 			if cfg.MaxWait <= 0 || cfg.MaxTransactionAge <= 0 {
 				return usagef("--max-wait and --max-transaction-age must be positive")
 			}
-			if _, err := dburl.Parse(cfg.ListenURL); err != nil && cfg.ListenURL != "" {
+			if _, err := dburl.ParseListen(cfg.ListenURL); err != nil {
 				return usagef("--listen-url: %w", err)
 			}
 			pool, err := a.connect(cmd.Context())

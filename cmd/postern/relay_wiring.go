@@ -104,7 +104,7 @@ func (w *wiring) database(s *relayconfig.Route, queues int32) (*sourceDatabase, 
 	if _, err := schema.Parse(s.Database.Schema); err != nil {
 		return nil, s.Blame("schema", err)
 	}
-	if _, err := dburl.Parse(s.Database.ListenURL); err != nil && s.Database.ListenURL != "" {
+	if _, err := dburl.ParseListen(s.Database.ListenURL); err != nil {
 		return nil, s.Blame("listen-url", err)
 	}
 	config, err := dburl.Parse(s.Database.URL)

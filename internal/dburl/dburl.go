@@ -14,7 +14,12 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 )
 
-const connectTimeout = 10 * time.Second
+// Both apply to each host, where the URL sets no timeout.
+const (
+	connectTimeout = 10 * time.Second
+	// failoverTimeout is for the connections that a running subscriber depends on.
+	failoverTimeout = 3 * time.Second
+)
 
 var errMalformed = errors.New("the database URL is malformed: write postgres://USER:PASSWORD@HOST:PORT/DATABASE, and percent-encode any of @ / ? # % or a space in the password")
 
@@ -23,18 +28,9 @@ var errMalformed = errors.New("the database URL is malformed: write postgres://U
 // only a writable server is accepted, and no statement is prepared by name, so
 // that any transaction pooler will do. No error quotes the password.
 func Parse(raw string) (*pgxpool.Config, error) {
-	raw = strings.TrimSpace(raw)
-	if hasStrayAt(raw) {
-		return nil, errMalformed
-	}
-	cfg, err := pgxpool.ParseConfig(raw)
+	cfg, err := parse(raw)
 	if err != nil {
-		// pgx quotes the string, and can only guess where a malformed one keeps its password.
-		at := strings.LastIndex(err.Error(), "`: ")
-		if at < 0 || strings.Contains(err.Error(), "failed to parse as") {
-			return nil, errMalformed
-		}
-		return nil, fmt.Errorf("database URL: %s", err.Error()[at+len("`: "):])
+		return nil, err
 	}
 	conn := cfg.ConnConfig
 	if conn.ConnectTimeout == 0 {
@@ -48,6 +44,47 @@ func Parse(raw string) (*pgxpool.Config, error) {
 	}
 	if conn.RuntimeParams["application_name"] == "" {
 		conn.RuntimeParams["application_name"] = "postern"
+	}
+	return cfg, nil
+}
+
+// ParseListen reads the URL of a LISTEN connection, and ignores a pool's
+// parameters in it. It returns nil for "", which means to connect as the pool does.
+func ParseListen(raw string) (*pgx.ConnConfig, error) {
+	if raw == "" {
+		return nil, nil
+	}
+	cfg, err := parse(raw)
+	if err != nil {
+		return nil, err
+	}
+	RequirePrimary(&cfg.ConnConfig.Config)
+	return cfg.ConnConfig, nil
+}
+
+// RequirePrimary makes a connection pass over hosts that are silent or read-only.
+func RequirePrimary(cfg *pgconn.Config) {
+	if cfg.ConnectTimeout == 0 {
+		cfg.ConnectTimeout = failoverTimeout
+	}
+	if cfg.ValidateConnect == nil {
+		cfg.ValidateConnect = pgconn.ValidateConnectTargetSessionAttrsReadWrite
+	}
+}
+
+func parse(raw string) (*pgxpool.Config, error) {
+	raw = strings.TrimSpace(raw)
+	if hasStrayAt(raw) {
+		return nil, errMalformed
+	}
+	cfg, err := pgxpool.ParseConfig(raw)
+	if err != nil {
+		// pgx quotes the string, and can only guess where a malformed one keeps its password.
+		at := strings.LastIndex(err.Error(), "`: ")
+		if at < 0 || strings.Contains(err.Error(), "failed to parse as") {
+			return nil, errMalformed
+		}
+		return nil, fmt.Errorf("database URL: %s", err.Error()[at+len("`: "):])
 	}
 	return cfg, nil
 }

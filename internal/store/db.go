@@ -12,9 +12,11 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/postern-outbox/postern/internal/dburl"
 	"github.com/postern-outbox/postern/internal/schema"
 	"github.com/postern-outbox/postern/migrations"
 )
@@ -26,8 +28,6 @@ const (
 	// connections proved dead or read-only, as the others are likely to be too.
 	poolDistrust = 15 * time.Second
 	reserveConns = 2
-	// ConnectTimeout applies to each host, where the pool's settings have none.
-	ConnectTimeout = 3 * time.Second
 )
 
 // DB is the application's pool, backed by a reserve of connections for the
@@ -71,7 +71,7 @@ func (db *DB) retain() error {
 		cfg := db.pool.Config()
 		cfg.MaxConns, cfg.MinConns, cfg.MinIdleConns = reserveConns, 0, 0
 		cfg.MaxConnIdleTime, cfg.PingTimeout = time.Minute, time.Second
-		RequirePrimary(&cfg.ConnConfig.Config)
+		dburl.RequirePrimary(&cfg.ConnConfig.Config)
 		reserve, err := pgxpool.NewWithConfig(context.Background(), cfg)
 		if err != nil {
 			return fmt.Errorf("set up the reserve connections: %w", err)
@@ -100,16 +100,6 @@ func (db *DB) release(ctx context.Context) {
 	select {
 	case <-closed:
 	case <-ctx.Done():
-	}
-}
-
-// RequirePrimary makes a connection pass over hosts that are silent or read-only.
-func RequirePrimary(cfg *pgconn.Config) {
-	if cfg.ConnectTimeout == 0 {
-		cfg.ConnectTimeout = ConnectTimeout
-	}
-	if cfg.ValidateConnect == nil {
-		cfg.ValidateConnect = pgconn.ValidateConnectTargetSessionAttrsReadWrite
 	}
 }
 
@@ -157,7 +147,7 @@ func (db *DB) acquire(ctx context.Context) (*pgxpool.Pool, *pgxpool.Conn, error)
 
 // distrust acts on an error that tells against a pool's other connections too.
 func (db *DB) distrust(pool *pgxpool.Pool, err error) {
-	readOnly := sqlState(err) == "25006"
+	readOnly := sqlState(err) == pgerrcode.ReadOnlySQLTransaction
 	if !readOnly && !errors.Is(err, context.DeadlineExceeded) {
 		return
 	}
@@ -203,7 +193,7 @@ func (db *DB) run(ctx context.Context, batch *pgconn.Batch, read func(int, *pgco
 	if err := results.Close(); err != nil {
 		db.distrust(pool, err)
 		switch sqlState(err) {
-		case "3F000", "42P01", "42883", "42704": // no such schema, table, function or type
+		case pgerrcode.InvalidSchemaName, pgerrcode.UndefinedTable, pgerrcode.UndefinedFunction, pgerrcode.UndefinedObject:
 			return fmt.Errorf("%w: %w", migrations.ErrNotMigrated, err)
 		}
 		return err

@@ -11,30 +11,30 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
 
-	"github.com/postern-outbox/postern/internal/store"
+	"github.com/postern-outbox/postern/internal/backoff"
+	"github.com/postern-outbox/postern/internal/dburl"
 )
 
 const (
 	heartbeat        = 5 * time.Second
 	statementTimeout = 3 * time.Second
 	connectTimeout   = 10 * time.Second
-	maxReconnectWait = 2 * time.Second
 	// poolerRecheck is how long a pooler is taken to stay one.
 	poolerRecheck = 10 * time.Minute
 
-	// Heartbeats stop when this process freezes or vanishes. Its gates must then open, or publishers would notify for ever.
+	// Heartbeats stop when this process freezes or vanishes. Its locks must then be released, or publishers would notify for ever.
 	abandonSQL = `SET idle_session_timeout = '20s'`
 	// If the exclusive lock fails, the shared one tells a subscriber (it fails too) from publishers.
-	guardSQL = `SELECT CASE WHEN pg_try_advisory_lock(g) THEN 'held' WHEN pg_try_advisory_xact_lock_shared(g) THEN 'open' ELSE 'other' END
+	lockSQL = `SELECT CASE WHEN pg_try_advisory_lock(g) THEN 'held' WHEN pg_try_advisory_xact_lock_shared(g) THEN 'free' ELSE 'other' END
 		FROM @schema@._gate($1) g`
-	openSQL = `SELECT pg_notify('postern_@hash@', $2), pg_advisory_unlock(@schema@._gate($1))`
+	unlockSQL = `SELECT pg_notify('postern_@hash@', $2), pg_advisory_unlock(@schema@._gate($1))`
 )
 
 var errPooler = errors.New("the connection goes through a pooler, which cannot carry LISTEN")
 
 // run keeps a connection listening until ctx ends.
 func (s *session) run(ctx context.Context) {
-	var wait time.Duration
+	var retry backoff.Reconnect
 	for reported := false; ; {
 		listened, err := s.listen(ctx)
 		s.setListening(false)
@@ -42,9 +42,9 @@ func (s *session) run(ctx context.Context) {
 			return
 		}
 		if listened {
-			wait, reported = 0, false
+			retry, reported = backoff.Reconnect{}, false
 		}
-		wait = min(max(2*wait, 50*time.Millisecond), maxReconnectWait)
+		wait := retry.Next()
 		pooled := errors.Is(err, errPooler)
 		if pooled {
 			wait = poolerRecheck
@@ -57,17 +57,15 @@ func (s *session) run(ctx context.Context) {
 			s.logger.Warn("subscribers poll until the LISTEN connection is back", "error", err)
 		}
 		reported = true
-		select {
-		case <-ctx.Done():
+		if !backoff.Sleep(ctx, wait) {
 			return
-		case <-time.After(wait):
 		}
 	}
 }
 
 // listen serves one connection until it fails or ctx ends.
 func (s *session) listen(ctx context.Context) (listened bool, err error) {
-	echo, echoed := openedPrefix+rand.Text(), false
+	echo, echoed := releasedPrefix+rand.Text(), false
 	conn, err := s.connect(ctx, func(c *pgconn.PgConn, n *pgconn.Notification) {
 		echoed = echoed || n.Payload == echo
 		s.dispatch(n.Payload, n.PID == c.PID())
@@ -100,7 +98,7 @@ func (s *session) listen(ctx context.Context) (listened bool, err error) {
 
 	s.setListening(true)
 	for checkAt := time.Now().Add(heartbeat); err == nil && ctx.Err() == nil; {
-		if err = s.runErrands(ctx, conn); err == nil {
+		if err = s.syncLocks(ctx, conn); err == nil {
 			err = s.wait(ctx, conn, checkAt)
 		}
 		if err == nil && ctx.Err() == nil && !time.Now().Before(checkAt) {
@@ -109,7 +107,7 @@ func (s *session) listen(ctx context.Context) (listened bool, err error) {
 		}
 	}
 	if ctx.Err() != nil && err == nil {
-		err = s.runErrands(ctx, conn) // lets go of the gates, which wakes other processes
+		err = s.syncLocks(ctx, conn) // releases the locks, which wakes other processes
 	}
 	return true, err
 }
@@ -126,7 +124,7 @@ func (s *session) connect(ctx context.Context, notified pgconn.NotificationHandl
 			return nil, fmt.Errorf("the pool's BeforeConnect: %w", err)
 		}
 	}
-	store.RequirePrimary(&cfg.Config)
+	dburl.RequirePrimary(&cfg.Config)
 	cfg.OnNotification = notified
 	cfg.DefaultQueryExecMode = pgx.QueryExecModeExec
 	// The wait for a notification is interrupted often, which must not send cancel requests.
@@ -167,12 +165,12 @@ func (s *session) awaitEcho(ctx context.Context, conn *pgx.Conn, echo string, ec
 	return nil
 }
 
-// wait takes notifications until the deadline, or until there is an errand.
+// wait takes notifications until the deadline, or until a lock is to be taken or released.
 func (s *session) wait(ctx context.Context, conn *pgx.Conn, deadline time.Time) error {
 	ctx, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
 	s.mu.Lock()
-	if s.interrupt = cancel; len(s.errands) > 0 {
+	if s.interrupt = cancel; len(s.pending) > 0 {
 		cancel()
 	}
 	s.mu.Unlock()
@@ -197,61 +195,61 @@ func (s *session) checkPulse(ctx context.Context, conn *pgx.Conn) error {
 	return nil
 }
 
-func (s *session) runErrands(ctx context.Context, conn *pgx.Conn) error {
+func (s *session) syncLocks(ctx context.Context, conn *pgx.Conn) error {
 	s.mu.Lock()
-	errands := s.errands
-	s.errands = map[string]struct{}{}
+	pending := s.pending
+	s.pending = map[string]struct{}{}
 	s.mu.Unlock()
-	for queue := range errands {
-		if err := s.tend(ctx, conn, queue); err != nil {
+	for queue := range pending {
+		if err := s.syncLock(ctx, conn, queue); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// tend takes or lets go of one gate, as its state asks.
-func (s *session) tend(ctx context.Context, conn *pgx.Conn, queue string) error {
+// syncLock takes or releases one lock, as its state asks.
+func (s *session) syncLock(ctx context.Context, conn *pgx.Conn, queue string) error {
 	s.mu.Lock()
-	g := s.gates[queue]
-	if g == nil {
+	lock := s.locks[queue]
+	if lock == nil {
 		s.mu.Unlock()
 		return nil
 	}
-	unwatched := len(g.watches) == 0
-	letGo, take := g.held && (g.hot || unwatched), !g.held && len(g.wanted) > 0 && !unwatched
-	if letGo {
-		g.held, g.hot = false, false
-		g.opened(time.Now())
+	unwatched := len(lock.watches) == 0
+	release, take := lock.held && (lock.hot || unwatched), !lock.held && len(lock.wanted) > 0 && !unwatched
+	if release {
+		lock.held, lock.hot = false, false
+		lock.released(time.Now())
 	}
 	if unwatched {
-		delete(s.gates, queue)
+		delete(s.locks, queue)
 	}
 	if !take {
-		g.answer()
+		lock.answer()
 	}
 	s.mu.Unlock()
 
-	if letGo {
-		return s.exec(ctx, conn, s.schema.Render(openSQL), queue, openedPrefix+queue)
+	if release {
+		return s.exec(ctx, conn, s.schema.Render(unlockSQL), queue, releasedPrefix+queue)
 	}
 	if !take {
 		return nil
 	}
 	asked := time.Now()
 	var result string
-	if err := s.queryRow(ctx, conn, &result, s.schema.Render(guardSQL), queue); err != nil {
+	if err := s.queryRow(ctx, conn, &result, s.schema.Render(lockSQL), queue); err != nil {
 		return err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	g.held = result == "held"
+	lock.held = result == "held"
 	// The other holder may have let go, and said so, while the answer was on its way.
-	if g.held || result == "other" && g.lingerUntil.Before(asked) {
-		g.guardedAt = time.Now()
-		g.ring() // for the one more look, by every watch
+	if lock.held || result == "other" && lock.lingerUntil.Before(asked) {
+		lock.lockedAt = time.Now()
+		lock.ring() // for the one more look, by every watch
 	}
-	g.answer()
+	lock.answer()
 	return nil
 }
 

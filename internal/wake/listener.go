@@ -1,18 +1,17 @@
 // Package wake tells idle subscribers that a message has been published.
 //
-// Publishers notify only while the queue's gate, an advisory lock, is held
+// Publishers notify only while the queue's wake-up lock, an advisory lock, is held
 // exclusively. Otherwise they hold it shared until they commit. So once a
-// subscriber knows that the gate is held, one more look at the queue is enough:
+// subscriber knows that the lock is held, one more look at the queue is enough:
 // everything after that comes with a notification.
 //
-// Whoever lets go of a gate says so with a notification, because other
-// subscribers may be asleep behind it. A gate is let go when notifications come
-// fast enough to slow the publishers' commits; subscribers then poll briskly.
+// Whoever releases a wake-up lock says so with a notification, because other
+// subscribers may be asleep and relying on it. It is released when notifications
+// come fast enough to slow the publishers' commits; subscribers then poll briskly.
 package wake
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"sync"
 	"time"
@@ -34,18 +33,9 @@ type Listener struct {
 	session *session
 }
 
-// NewListener does not connect. listenURL may be empty.
-func NewListener(pool *pgxpool.Pool, listenURL string, name schema.Name, logger *slog.Logger) (*Listener, error) {
-	l := &Listener{pool: pool, schema: name, logger: logger}
-	if listenURL != "" {
-		cfg, err := pgxpool.ParseConfig(listenURL)
-		if err != nil {
-			// The parser's error can quote the URL.
-			return nil, errors.New("the listen URL does not parse; write it as postgres://user:password@host:5432/database")
-		}
-		l.direct = cfg.ConnConfig
-	}
-	return l, nil
+// NewListener does not connect. With a nil direct, it connects as the pool does.
+func NewListener(pool *pgxpool.Pool, direct *pgx.ConnConfig, name schema.Name, logger *slog.Logger) *Listener {
+	return &Listener{pool: pool, direct: direct, schema: name, logger: logger}
 }
 
 // Watch is one subscriber's interest in a queue.
@@ -93,28 +83,28 @@ func (w *Watch) ring() {
 	}
 }
 
-// State is what is known of a queue's gate.
+// State is what is known of a queue's wake-up lock.
 type State int
 
 const (
 	// Deaf means that there is no LISTEN connection, so only polling finds messages.
 	Deaf State = iota
-	// Open means that publishers do not notify, and the gate is worth a try.
+	// Open means that publishers do not notify, and the lock is worth a try.
 	Open
-	// Lingering means that the gate was let go a moment ago, and is to be left open.
+	// Lingering means that the lock was released a moment ago, and is to be left free.
 	Lingering
-	// Guarded means that this or another process holds the gate.
+	// Guarded means that this or another process holds the lock.
 	Guarded
 )
 
 // State costs no statement.
 func (w *Watch) State() State { return w.session.state(w.queue) }
 
-// Guard tries for the gate, and returns Open if a publisher's transaction keeps it out.
+// Guard tries for the lock, and returns Open if a publisher's transaction keeps it out.
 func (w *Watch) Guard(ctx context.Context) State {
 	w.session.request(ctx, w.queue)
 	return w.State()
 }
 
-// Unguarded reports that a poll begun at the given time found nobody holding the gate.
-func (w *Watch) Unguarded(at time.Time) { w.session.unguarded(w.queue, at) }
+// Unguarded reports that a poll begun at the given time found nobody holding the lock.
+func (w *Watch) Unguarded(at time.Time) { w.session.unlocked(w.queue, at) }

@@ -3,21 +3,21 @@ package wake
 import "time"
 
 const (
-	// A gate that lets through this many notifications within hotWindow is let go.
+	// A lock that draws this many notifications within hotWindow is released.
 	hotCount  = 8
 	hotWindow = 100 * time.Millisecond
-	// The gate then stays open for a time that doubles while it keeps running hot.
+	// The lock then stays free for a time that doubles while it keeps running hot.
 	minLinger = 100 * time.Millisecond
 	maxLinger = 2 * time.Second
 )
 
-// gate is a session's knowledge of one queue.
-type gate struct {
+// wakeLock is a session's knowledge of one queue's wake-up lock.
+type wakeLock struct {
 	watches []*Watch
 
-	held      bool      // by this session
-	guardedAt time.Time // when some session was last found to hold it; zero if none does
-	wanted    []chan struct{}
+	held     bool      // by this session
+	lockedAt time.Time // when some session was last found to hold it; zero if none does
+	wanted   []chan struct{}
 
 	windowStart time.Time
 	heard       int // notifications since windowStart
@@ -27,38 +27,38 @@ type gate struct {
 	lingerUntil time.Time
 }
 
-func (g *gate) ring() {
-	for _, w := range g.watches {
+func (lock *wakeLock) ring() {
+	for _, w := range lock.watches {
 		w.ring()
 	}
 }
 
-func (g *gate) notified(now time.Time) {
-	if now.Sub(g.windowStart) > hotWindow {
-		g.windowStart, g.heard = now, 0
+func (lock *wakeLock) notified(now time.Time) {
+	if now.Sub(lock.windowStart) > hotWindow {
+		lock.windowStart, lock.heard = now, 0
 	}
-	g.heard++
-	g.hot = g.held && (g.hot || g.heard >= hotCount)
-	g.ring()
+	lock.heard++
+	lock.hot = lock.held && (lock.hot || lock.heard >= hotCount)
+	lock.ring()
 }
 
-// opened records that the gate's holder let go.
-func (g *gate) opened(now time.Time) {
-	if now.Sub(g.lingerUntil) > maxLinger {
-		g.linger = 0
+// released records that the lock's holder let go.
+func (lock *wakeLock) released(now time.Time) {
+	if now.Sub(lock.lingerUntil) > maxLinger {
+		lock.linger = 0
 	}
-	g.linger = min(max(2*g.linger, minLinger), maxLinger)
-	g.lingerUntil = now.Add(g.linger)
-	if !g.held {
-		g.guardedAt = time.Time{}
+	lock.linger = min(max(2*lock.linger, minLinger), maxLinger)
+	lock.lingerUntil = now.Add(lock.linger)
+	if !lock.held {
+		lock.lockedAt = time.Time{}
 	}
-	g.ring()
+	lock.ring()
 }
 
-// answer ends the wait of those who asked for the gate.
-func (g *gate) answer() {
-	for _, done := range g.wanted {
+// answer ends the wait of those who asked for the lock.
+func (lock *wakeLock) answer() {
+	for _, done := range lock.wanted {
 		close(done)
 	}
-	g.wanted = nil
+	lock.wanted = nil
 }

@@ -8,9 +8,9 @@ import (
 	"time"
 )
 
-// openedPrefix starts the notification that a gate was let go. No queue's name
+// releasedPrefix starts the notification that a lock was released. No queue's name
 // holds a control character, so no publisher sends it.
-const openedPrefix = "\n"
+const releasedPrefix = "\n"
 
 // session is the state that a listener's goroutine shares with the watches. It
 // outlives the connections that the goroutine makes.
@@ -20,11 +20,11 @@ type session struct {
 	done   chan struct{}
 
 	mu        sync.Mutex
-	gates     map[string]*gate
+	locks     map[string]*wakeLock
 	watches   int
 	listening bool
-	// errands holds the queues whose gate is to be taken or let go.
-	errands   map[string]struct{}
+	// pending holds the queues whose lock is to be taken or released.
+	pending   map[string]struct{}
 	interrupt context.CancelFunc // ends the wait for a notification
 }
 
@@ -32,7 +32,7 @@ func startSession(l *Listener) *session {
 	ctx, cancel := context.WithCancel(context.Background())
 	s := &session{
 		Listener: l, cancel: cancel, done: make(chan struct{}),
-		gates: map[string]*gate{}, errands: map[string]struct{}{}, interrupt: func() {},
+		locks: map[string]*wakeLock{}, pending: map[string]struct{}{}, interrupt: func() {},
 	}
 	go func() {
 		defer close(s.done)
@@ -52,21 +52,21 @@ func (s *session) stop(ctx context.Context) {
 func (s *session) add(w *Watch) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.gates[w.queue] == nil {
-		s.gates[w.queue] = &gate{}
+	if s.locks[w.queue] == nil {
+		s.locks[w.queue] = &wakeLock{}
 	}
-	g := s.gates[w.queue]
-	g.watches = append(g.watches, w)
+	lock := s.locks[w.queue]
+	lock.watches = append(lock.watches, w)
 	s.watches++
 }
 
 func (s *session) remove(w *Watch) (last bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	g := s.gates[w.queue]
-	g.watches = slices.DeleteFunc(g.watches, func(other *Watch) bool { return other == w })
-	if len(g.watches) == 0 {
-		s.errands[w.queue] = struct{}{}
+	lock := s.locks[w.queue]
+	lock.watches = slices.DeleteFunc(lock.watches, func(other *Watch) bool { return other == w })
+	if len(lock.watches) == 0 {
+		s.pending[w.queue] = struct{}{}
 		s.interrupt()
 	}
 	s.watches--
@@ -76,12 +76,12 @@ func (s *session) remove(w *Watch) (last bool) {
 func (s *session) state(queue string) State {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	switch g := s.gates[queue]; {
+	switch lock := s.locks[queue]; {
 	case !s.listening:
 		return Deaf
-	case !g.guardedAt.IsZero():
+	case !lock.lockedAt.IsZero():
 		return Guarded
-	case time.Now().Before(g.lingerUntil):
+	case time.Now().Before(lock.lingerUntil):
 		return Lingering
 	}
 	return Open
@@ -97,9 +97,9 @@ func (s *session) request(ctx context.Context, queue string) {
 		s.mu.Unlock()
 		return
 	}
-	g := s.gates[queue]
-	g.wanted = append(g.wanted, done)
-	s.errands[queue] = struct{}{}
+	lock := s.locks[queue]
+	lock.wanted = append(lock.wanted, done)
+	s.pending[queue] = struct{}{}
 	s.interrupt()
 	s.mu.Unlock()
 	select {
@@ -109,23 +109,23 @@ func (s *session) request(ctx context.Context, queue string) {
 	}
 }
 
-func (s *session) unguarded(queue string, at time.Time) {
+func (s *session) unlocked(queue string, at time.Time) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	g := s.gates[queue]
-	if g.guardedAt.IsZero() || g.guardedAt.After(at) {
+	lock := s.locks[queue]
+	if lock.lockedAt.IsZero() || lock.lockedAt.After(at) {
 		return
 	}
-	g.guardedAt = time.Time{}
-	if g.held {
+	lock.lockedAt = time.Time{}
+	if lock.held {
 		// The server has dropped this session's lock, so the connection is in doubt.
-		g.hot = true
-		s.errands[queue] = struct{}{}
+		lock.hot = true
+		s.pending[queue] = struct{}{}
 		s.interrupt()
 	}
 }
 
-// setListening records that the connection came or went, and with it all gates.
+// setListening records that the connection came or went, and with it all locks.
 // Nothing is kept for an absent listener, so every subscriber must look again.
 func (s *session) setListening(listening bool) {
 	s.mu.Lock()
@@ -134,10 +134,10 @@ func (s *session) setListening(listening bool) {
 		return
 	}
 	s.listening = listening
-	for _, g := range s.gates {
-		g.held, g.hot, g.guardedAt = false, false, time.Time{}
-		g.answer()
-		g.ring()
+	for _, lock := range s.locks {
+		lock.held, lock.hot, lock.lockedAt = false, false, time.Time{}
+		lock.answer()
+		lock.ring()
 	}
 }
 
@@ -146,18 +146,18 @@ func (s *session) dispatch(payload string, own bool) {
 	now := time.Now()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	queue, opened := strings.CutPrefix(payload, openedPrefix)
-	switch g := s.gates[queue]; {
+	queue, released := strings.CutPrefix(payload, releasedPrefix)
+	switch lock := s.locks[queue]; {
 	case payload == "":
-		for _, g := range s.gates {
-			g.ring()
+		for _, lock := range s.locks {
+			lock.ring()
 		}
-	case g == nil || own:
-	case opened:
-		g.opened(now)
+	case lock == nil || own:
+	case released:
+		lock.released(now)
 	default:
-		if g.notified(now); g.hot {
-			s.errands[queue] = struct{}{}
+		if lock.notified(now); lock.hot {
+			s.pending[queue] = struct{}{}
 			s.interrupt()
 		}
 	}
