@@ -74,3 +74,6 @@ func (b *PgBouncer) Close() error {
 	}
 	return b.work.remove()
 }
+
+// LogFile returns the path of the whole log, which Close removes.
+func (b *PgBouncer) LogFile() string { return b.work.path("log") }

@@ -205,3 +205,6 @@ func onFreePort(port *int, start func() error) (err error) {
 	}
 	return err
 }
+
+// LogFile returns the path of the whole log, which Close removes.
+func (s *Server) LogFile() string { return s.work.path("log") }
