@@ -23,6 +23,8 @@ type Writer[T any] struct {
 	Send func(ctx context.Context, round []T) []error
 	// MaxRound bounds a round. Zero means no bound.
 	MaxRound int
+	// Sampler, if set, bounds the halving when nothing at all is stored.
+	Sampler *Sampler
 }
 
 // Always is the Together of a destination that stores all of a round or none.
@@ -85,6 +87,7 @@ type progress[T any] struct {
 	outcomes     []error
 	firstFailure map[string]int
 	down         error
+	sampled      bool
 }
 
 func (p *progress[T]) fail(i int, err error) {
@@ -120,6 +123,7 @@ func (p *progress[T]) send(ctx context.Context, pending []int) {
 		}
 		for n, err := range p.Send(ctx, items) {
 			if err == nil {
+				p.Sampler.stored()
 				continue
 			}
 			if suspect, ok := errors.AsType[suspectError](err); !ok {
@@ -130,6 +134,7 @@ func (p *progress[T]) send(ctx context.Context, pending []int) {
 				suspects = append(suspects, round[n])
 			}
 		}
+		suspects = p.sample(ctx, suspects)
 		p.send(ctx, suspects[:len(suspects)/2])
 		p.send(ctx, suspects[len(suspects)/2:])
 	}
