@@ -7,9 +7,8 @@ import (
 	"unicode"
 	"unicode/utf8"
 
-	"github.com/jackc/pgx/v5"
-
-	"github.com/postern-outbox/postern/internal/admintx"
+	"github.com/postern-outbox/postern/internal/limits"
+	"github.com/postern-outbox/postern/internal/store/admin"
 )
 
 // Binding copies what is published to one queue into another, in the publishing
@@ -28,15 +27,6 @@ type Binding struct {
 // ErrNoBinding is the error of [Broker.Unbind] when there is no such binding.
 var ErrNoBinding = errors.New("there is no such binding")
 
-const maxPatternBytes = 1024
-
-const (
-	bindSQL = `INSERT INTO @schema@.bindings (source, target, pattern, move) VALUES ($1::text, $2::text, $3::text, $4::boolean)
-		ON CONFLICT (source, target, pattern) DO UPDATE SET move = excluded.move`
-	unbindSQL   = `DELETE FROM @schema@.bindings WHERE source = $1::text AND target = $2::text AND pattern = $3::text`
-	bindingsSQL = `SELECT source, target, pattern, move FROM @schema@.bindings ORDER BY source, target, pattern`
-)
-
 // Bind adds a binding, or sets Move on the one with the same From, To and
 // Subject, so it is safe to call at every start. It applies to messages that are
 // published afterwards. A message that matches several bindings to one queue is
@@ -45,10 +35,7 @@ func (b *Broker) Bind(ctx context.Context, binding Binding) error {
 	if err := binding.check(); err != nil {
 		return err
 	}
-	return b.write(ctx, "bind", func(tx admintx.Tx) error {
-		_, err := tx.Exec(ctx, bindSQL, binding.From, binding.To, binding.Subject, binding.Move)
-		return err
-	})
+	return b.explain(ctx, "bind", b.admin.Bind(ctx, admin.Binding(binding)))
 }
 
 // Unbind removes the binding with the same From, To and Subject, or returns
@@ -57,22 +44,24 @@ func (b *Broker) Unbind(ctx context.Context, binding Binding) error {
 	if err := binding.check(); err != nil {
 		return err
 	}
-	return b.write(ctx, "unbind", func(tx admintx.Tx) error {
-		tag, err := tx.Exec(ctx, unbindSQL, binding.From, binding.To, binding.Subject)
-		if err == nil && tag.RowsAffected() == 0 {
-			return ErrNoBinding
-		}
-		return err
-	})
+	found, err := b.admin.Unbind(ctx, admin.Binding(binding))
+	if err == nil && !found {
+		err = ErrNoBinding
+	}
+	return b.explain(ctx, "unbind", err)
 }
 
 // Bindings returns every binding, sorted by From, To and Subject.
-func (b *Broker) Bindings(ctx context.Context) (bindings []Binding, err error) {
-	err = b.read(ctx, "list the bindings", func(tx admintx.Tx) error {
-		bindings, err = pgx.CollectRows(tx.Query(ctx, bindingsSQL), pgx.RowToStructByPos[Binding])
-		return err
-	})
-	return bindings, err
+func (b *Broker) Bindings(ctx context.Context) ([]Binding, error) {
+	rows, err := b.admin.Bindings(ctx)
+	if err != nil {
+		return nil, b.explain(ctx, "list the bindings", err)
+	}
+	bindings := make([]Binding, len(rows))
+	for i, row := range rows {
+		bindings[i] = Binding(row)
+	}
+	return bindings, nil
 }
 
 func (b Binding) check() error {
@@ -93,8 +82,8 @@ func checkPattern(pattern string) error {
 	switch {
 	case pattern == "":
 		return nil
-	case len(pattern) > maxPatternBytes:
-		return invalidf("the subject pattern has %d bytes; the limit is %d", len(pattern), maxPatternBytes)
+	case len(pattern) > limits.KeyBytes:
+		return invalidf("the subject pattern has %d bytes; the limit is %d", len(pattern), limits.KeyBytes)
 	case !utf8.ValidString(pattern) || strings.ContainsFunc(pattern, unicode.IsControl) || strings.ContainsFunc(pattern, unicode.IsSpace):
 		return invalidf("subject pattern %q holds a space, a control character or invalid UTF-8; remove it", pattern)
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/postern-outbox/postern/internal/dburl"
 	"github.com/postern-outbox/postern/internal/schema"
 	"github.com/postern-outbox/postern/internal/store"
+	"github.com/postern-outbox/postern/internal/store/admin"
 	"github.com/postern-outbox/postern/internal/wake"
 	"github.com/postern-outbox/postern/subscriber"
 )
@@ -42,6 +43,7 @@ type Broker struct {
 	schema   schema.Name
 	logger   *slog.Logger
 	db       *store.DB
+	admin    *admin.DB
 	listener *wake.Listener
 }
 
@@ -60,7 +62,7 @@ func New(pool *pgxpool.Pool, cfg Config) (*Broker, error) {
 		return nil, fmt.Errorf("broker: the listen URL: %w", err)
 	}
 	listener := wake.NewListener(pool, direct, name, logger)
-	return &Broker{pool: pool, schema: name, logger: logger, db: store.NewDB(pool, name), listener: listener}, nil
+	return &Broker{pool: pool, schema: name, logger: logger, db: store.NewDB(pool, name), admin: admin.New(pool, name), listener: listener}, nil
 }
 
 // Subscribe delivers a queue's messages until ctx ends. Call it once per

@@ -2,13 +2,8 @@ package broker
 
 import (
 	"context"
-	"slices"
 	"strconv"
 	"time"
-
-	"github.com/jackc/pgx/v5"
-
-	"github.com/postern-outbox/postern/internal/admintx"
 )
 
 // Status is the state of the queues at one moment.
@@ -55,25 +50,6 @@ func (c Count) String() string {
 	return strconv.FormatInt(c.N, 10)
 }
 
-const maxStatusQueues = 1000
-
-const (
-	// Each step of a recursion hops to the next queue in the primary key.
-	queuesSQL = `WITH RECURSIVE living(queue) AS (
-			(SELECT queue FROM @schema@.messages ORDER BY queue, seq LIMIT 1)
-			UNION ALL SELECT (SELECT m.queue FROM @schema@.messages m WHERE m.queue > l.queue ORDER BY m.queue, m.seq LIMIT 1)
-			FROM living l WHERE l.queue IS NOT NULL
-		), dead(queue) AS (
-			(SELECT queue FROM @schema@.dead_letters ORDER BY queue, seq LIMIT 1)
-			UNION ALL SELECT (SELECT m.queue FROM @schema@.dead_letters m WHERE m.queue > d.queue ORDER BY m.queue, m.seq LIMIT 1)
-			FROM dead d WHERE d.queue IS NOT NULL
-		)
-		(SELECT queue FROM living WHERE queue IS NOT NULL LIMIT $1::integer)
-		UNION (SELECT queue FROM dead WHERE queue IS NOT NULL LIMIT $1::integer)
-		UNION (SELECT queue FROM @schema@.paused_queues ORDER BY queue LIMIT $1::integer)`
-	pausedSQL = `SELECT queue FROM @schema@.paused_queues WHERE queue = ANY ($1::text[])`
-)
-
 // Status reports on the named queues, or else on every queue that holds a
 // message or a dead letter, or is paused.
 //
@@ -85,47 +61,17 @@ func (b *Broker) Status(ctx context.Context, queues ...string) (Status, error) {
 			return Status{}, err
 		}
 	}
-	var status Status
-	err := b.read(ctx, "read the status", func(tx admintx.Tx) (err error) {
-		if len(queues) == 0 {
-			if queues, err = pgx.CollectRows(tx.Query(ctx, queuesSQL, maxStatusQueues+1), pgx.RowTo[string]); err != nil {
-				return err
-			}
-		}
-		queues = slices.Compact(slices.Sorted(slices.Values(queues)))
-		if status.Truncated = len(queues) > maxStatusQueues; status.Truncated {
-			queues = queues[:maxStatusQueues]
-		}
-		if len(queues) > 0 {
-			status.Queues, err = readQueues(ctx, tx, queues)
-		}
-		return err
-	})
-	return status, err
-}
-
-func readQueues(ctx context.Context, tx admintx.Tx, queues []string) ([]QueueStatus, error) {
-	paused, err := pgx.CollectRows(tx.Query(ctx, pausedSQL, queues), pgx.RowTo[string])
+	found, truncated, err := b.admin.Status(ctx, queues)
 	if err != nil {
-		return nil, err
+		return Status{}, b.explain(ctx, "read the status", err)
 	}
-	c := newCensus(tx, len(queues))
-	living, err := c.countMessages(ctx, queues)
-	if err != nil {
-		return nil, err
+	status := Status{Truncated: truncated}
+	for _, q := range found {
+		status.Queues = append(status.Queues, QueueStatus{
+			Queue: q.Queue, Paused: q.Paused, OldestReadyAge: q.OldestReadyAge,
+			Ready: Count(q.Ready), Leased: Count(q.Leased), Scheduled: Count(q.Scheduled),
+			Retrying: Count(q.Retrying), Blocked: Count(q.Blocked), Dead: Count(q.Dead),
+		})
 	}
-	dead, err := c.count(ctx, deadTable, queues)
-	if err != nil {
-		return nil, err
-	}
-	statuses := make([]QueueStatus, len(queues))
-	for i, queue := range queues {
-		t := living[queue]
-		statuses[i] = QueueStatus{
-			Queue: queue, Paused: slices.Contains(paused, queue), OldestReadyAge: t.oldestReady,
-			Ready: t.count(stateReady), Leased: t.count(stateLeased), Scheduled: t.count(stateScheduled),
-			Retrying: t.count(stateRetrying), Blocked: t.count(stateBlocked), Dead: dead[queue].count(stateDead),
-		}
-	}
-	return statuses, nil
+	return status, nil
 }

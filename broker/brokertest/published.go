@@ -17,6 +17,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/postern-outbox/postern/internal/schema"
+	"github.com/postern-outbox/postern/internal/store/admin"
 	"github.com/postern-outbox/postern/outbox"
 )
 
@@ -28,38 +29,27 @@ type Config struct {
 	Timeout time.Duration
 }
 
-func (c Config) render(t testing.TB, statement string) string {
+func (c Config) schemaName(t testing.TB) schema.Name {
 	t.Helper()
 	name, err := schema.Parse(c.Schema)
 	if err != nil {
 		t.Fatalf("brokertest: %v", err)
 	}
-	return name.Render(statement)
+	return name
 }
-
-// publishedStatement finds the rows that are visible although their transaction is
-// still running, which makes them this one's or a savepoint's. xmin has only the
-// low 32 bits of an id.
-const publishedStatement = `
-SELECT coalesce(json_agg(json_build_object(
-	'Queue', queue, 'Payload', encode(payload, 'base64'), 'Subject', subject, 'Key', key, 'Headers', headers,
-	'ID', id, 'DeliverAt', due_at, 'DedupKey', dedup_key) ORDER BY seq), '[]')::text
-FROM @schema@.messages m, LATERAL (SELECT pg_current_xact_id()::text::bigint AS top) x,
-	LATERAL (SELECT (m.xmin::text::bigint - x.top) & 4294967295 AS later) y
-WHERE CASE WHEN y.later < 2147483648 THEN pg_xact_status((x.top + y.later)::text::xid8) = 'in progress' END`
 
 // Published returns what the open transaction tx has published so far, from Go or
 // from SQL, in order. Messages are as they are stored: after hooks and bindings, and
 // with a Delay turned into DeliverAt.
 func Published(t testing.TB, tx outbox.Querier, cfg Config) Messages {
 	t.Helper()
-	return scanMessages(t, tx.QueryRow(t.Context(), cfg.render(t, publishedStatement)))
+	return scanMessages(t, tx.QueryRow(t.Context(), admin.PublishedSQL(cfg.schemaName(t))))
 }
 
 // PublishedSQL is [Published] for database/sql.
 func PublishedSQL(t testing.TB, tx outbox.SQLQuerier, cfg Config) Messages {
 	t.Helper()
-	return scanMessages(t, tx.QueryRowContext(t.Context(), cfg.render(t, publishedStatement)))
+	return scanMessages(t, tx.QueryRowContext(t.Context(), admin.PublishedSQL(cfg.schemaName(t))))
 }
 
 func scanMessages(t testing.TB, row pgx.Row) (msgs Messages) {

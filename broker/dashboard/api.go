@@ -15,7 +15,6 @@ import (
 
 	"github.com/postern-outbox/postern/broker"
 	"github.com/postern-outbox/postern/broker/doctor"
-	"github.com/postern-outbox/postern/internal/view"
 	"github.com/postern-outbox/postern/outbox"
 )
 
@@ -99,9 +98,9 @@ func (d *dashboard) overview(w http.ResponseWriter, _ *http.Request) {
 	reply(w, http.StatusOK, body)
 }
 
-func (o *watched) queues(ctx context.Context, _ broker.DeadFilter) (view.Status, error) {
+func (o *watched) queues(ctx context.Context, _ broker.DeadFilter) (shownStatus, error) {
 	status, err := o.status.Get(ctx)
-	return view.OfStatus(status), err
+	return showStatus(status), err
 }
 
 func (o *watched) diagnose(ctx context.Context, _ broker.DeadFilter) ([]doctor.Finding, error) {
@@ -114,18 +113,13 @@ type deadPage struct {
 	More    bool           `json:"more"`
 }
 
-type listedLetter struct {
-	view.DeadLetter
-	Cursor string `json:"cursor"`
-}
-
 func (o *watched) listDead(ctx context.Context, filter broker.DeadFilter) (deadPage, error) {
 	page := deadPage{Letters: []listedLetter{}}
 	for letter, err := range o.broker.ListDead(ctx, filter) {
 		if page.More = len(page.Letters) == deadPageSize; page.More || err != nil {
 			return page, err
 		}
-		page.Letters = append(page.Letters, listedLetter{view.OfDeadLetter(letter), letter.Cursor})
+		page.Letters = append(page.Letters, listLetter(letter))
 	}
 	return page, nil
 }

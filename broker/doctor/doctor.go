@@ -13,12 +13,12 @@ import (
 	"strings"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/postern-outbox/postern/broker"
-	"github.com/postern-outbox/postern/internal/admintx"
+	"github.com/postern-outbox/postern/internal/backoff"
 	"github.com/postern-outbox/postern/internal/schema"
+	"github.com/postern-outbox/postern/internal/store/admin"
 )
 
 // Config says what to examine and what counts as too long. The zero value works.
@@ -53,14 +53,16 @@ type Finding struct {
 	Fix     string `json:"fix"`
 }
 
-// observation is how long a suspect queue or lock is watched. It outlasts the
+// observation is how long a queue or a lock that seems stuck is watched. It outlasts the
 // pause between two probes of a subscriber whose destination is down.
 const observation = 3 * time.Second
 
 // exam is one run of the checks.
 type exam struct {
 	Config
-	db       admintx.DB
+	pool     *pgxpool.Pool
+	schema   schema.Name
+	db       *admin.DB
 	broker   *broker.Broker
 	findings []Finding
 	// unreadable is set by a check that finds the tables out of reach.
@@ -83,7 +85,7 @@ func Run(ctx context.Context, pool *pgxpool.Pool, cfg Config) ([]Finding, error)
 	if err != nil {
 		return nil, err
 	}
-	e := &exam{Config: cfg, db: admintx.DB{Pool: pool, Schema: name}, broker: b}
+	e := &exam{Config: cfg, pool: pool, schema: name, db: admin.New(pool, name), broker: b}
 	for _, check := range []struct {
 		what        string
 		run         func(context.Context) error
@@ -116,36 +118,15 @@ func (e *exam) report(severity Severity, check, queue, summary, fix string) {
 	e.findings = append(e.findings, Finding{Check: check, Severity: severity, Queue: queue, Summary: summary, Fix: fix})
 }
 
-// inspect returns the rows of a query on the catalogs, and read those of one on Postern's tables.
-func inspect[T any](ctx context.Context, e *exam, sql string, args ...any) ([]T, error) {
-	return collect[T](ctx, e.db.Inspect, sql, args)
-}
-
-func read[T any](ctx context.Context, e *exam, sql string, args ...any) ([]T, error) {
-	return collect[T](ctx, e.db.Read, sql, args)
-}
-
-func collect[T any](ctx context.Context, in func(context.Context, func(admintx.Tx) error) error, sql string, args []any) (rows []T, err error) {
-	err = in(ctx, func(tx admintx.Tx) error {
-		rows, err = pgx.CollectRows(tx.Query(ctx, sql, args...), pgx.RowToStructByPos[T])
-		return err
-	})
-	return rows, err
-}
-
 func observe(ctx context.Context) error {
-	select {
-	case <-time.After(observation):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	backoff.Sleep(ctx, observation)
+	return ctx.Err()
 }
 
 // command writes a postern command line that can be pasted into a shell. The queue may be empty.
 func (e *exam) command(words, queue string) string {
 	line := "postern " + words
-	if name := e.db.Schema.String(); name != schema.Default {
+	if name := e.schema.String(); name != schema.Default {
 		line = "postern --schema=" + shellQuote(name) + " " + words
 	}
 	switch {
@@ -165,7 +146,7 @@ func shellQuote(word string) string {
 }
 
 // table is a table's name as SQL.
-func (e *exam) table(name string) string { return e.db.Schema.Ident() + "." + name }
+func (e *exam) table(name string) string { return e.schema.Ident() + "." + name }
 
 func seconds(s float64) time.Duration {
 	return time.Duration(s * float64(time.Second)).Round(time.Second)

@@ -5,68 +5,39 @@ import (
 	"fmt"
 
 	"github.com/postern-outbox/postern/broker"
-)
-
-const (
-	// waitingKeysSQL looks at the keys that are due last, which puts the held ones
-	// first, and finds the message that each waits for.
-	waitingKeysSQL = `SELECT w.key, w.held, h.id, h.attempts, coalesce(h.error, ''), extract(epoch FROM now() - h.created_at)::float8
-		FROM (SELECT key, from_seq, due_at = 'infinity' AS held FROM @schema@.waiting_keys
-			WHERE queue = $1::text AND due_at > now() ORDER BY due_at DESC LIMIT 500) w, LATERAL (
-			(SELECT d.id, d.attempts, d.error, d.created_at FROM (
-				SELECT * FROM @schema@.dead_letters WHERE w.held AND queue = $1::text AND seq >= w.from_seq ORDER BY seq LIMIT 100
-			) d WHERE d.key = w.key AND d.holds_key LIMIT 1)
-			UNION ALL (SELECT m.id, m.attempts, m.last_error, m.created_at FROM @schema@.messages m
-				WHERE NOT w.held AND m.parked AND m.queue = $1::text AND m.key >= w.key AND m.key <= w.key AND m.seq >= w.from_seq
-				ORDER BY m.key, m.seq LIMIT 1)) h
-		ORDER BY w.held DESC, h.created_at LIMIT 5`
-
-	commonestSQL = `SELECT error, count(*) FROM recent WHERE error IS NOT NULL GROUP BY error ORDER BY 2 DESC, 1 LIMIT 3`
-	retriesSQL   = `WITH recent AS (SELECT CASE WHEN attempts > 0 THEN last_error END AS error FROM @schema@.messages
-		WHERE queue = $1::text AND due_at > now() ORDER BY due_at LIMIT 1000) ` + commonestSQL
-	deathsSQL = `WITH recent AS (SELECT error FROM @schema@.dead_letters WHERE queue = $1::text ORDER BY seq DESC LIMIT 1000) ` + commonestSQL
+	"github.com/postern-outbox/postern/internal/store/admin"
 )
 
 func (e *exam) checkFailures(ctx context.Context, q broker.QueueStatus) error {
 	if err := e.checkKeys(ctx, q); err != nil {
 		return err
 	}
-	retries, err := e.commonErrors(ctx, retriesSQL, q.Queue)
+	retries, err := e.db.RetryErrors(ctx, q.Queue)
 	if err != nil {
 		return err
 	}
 	if len(retries) > 0 {
-		e.report(Warning, "retrying", q.Queue, fmt.Sprintf("Queue %q has %s waiting to be retried. The commonest errors:%s", q.Queue, counted(q.Retrying, "message"), list(retries)),
+		e.report(Warning, "retrying", q.Queue, fmt.Sprintf("Queue %q has %s waiting to be retried. The commonest errors:%s", q.Queue, counted(q.Retrying, "message"), listErrors(retries)),
 			"Mend the cause before they run out of attempts and become dead letters.")
 	}
-	deaths, err := e.commonErrors(ctx, deathsSQL, q.Queue)
+	deaths, err := e.db.DeadErrors(ctx, q.Queue)
 	if len(deaths) > 0 {
-		e.report(Warning, "dead-letters", q.Queue, fmt.Sprintf("Queue %q has %s. The commonest errors of the latest:%s", q.Queue, counted(q.Dead, "dead letter"), list(deaths)),
+		e.report(Warning, "dead-letters", q.Queue, fmt.Sprintf("Queue %q has %s. The commonest errors of the latest:%s", q.Queue, counted(q.Dead, "dead letter"), listErrors(deaths)),
 			"Read them: "+e.command("dead list", q.Queue)+"\nMend the cause, then: "+e.command("dead redrive", q.Queue))
 	}
 	return err
 }
 
-func (e *exam) commonErrors(ctx context.Context, sql, queue string) (lines []string, err error) {
-	rows, err := read[struct {
-		Error string
-		N     int
-	}](ctx, e, sql, queue)
-	for _, row := range rows {
-		lines = append(lines, fmt.Sprintf("%d × %.300q", row.N, row.Error))
+func listErrors(counts []admin.ErrorCount) string {
+	lines := make([]string, len(counts))
+	for i, c := range counts {
+		lines[i] = fmt.Sprintf("%d × %.300q", c.N, c.Error)
 	}
-	return lines, err
+	return list(lines)
 }
 
 func (e *exam) checkKeys(ctx context.Context, q broker.QueueStatus) error {
-	keys, err := read[struct {
-		Key      string
-		Held     bool
-		ID       string
-		Attempts int
-		Error    string
-		Seconds  float64
-	}](ctx, e, waitingKeysSQL, q.Queue)
+	keys, err := e.db.WaitingKeys(ctx, q.Queue)
 	if err != nil || len(keys) == 0 {
 		return err
 	}

@@ -5,57 +5,23 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/postern-outbox/postern/internal/store/admin"
 )
 
-// grantsSQL lists the grants that a role lacks for its job. The job shows in what
-// the role was given: one that may insert messages publishes, and one that may
-// change messages or leases subscribes. The doctor's own role has to read.
-const grantsSQL = `WITH place AS (SELECT oid FROM pg_namespace WHERE nspname = @name@),
-	relation AS (SELECT c.oid, c.relname::text AS name FROM pg_class c JOIN place p ON p.oid = c.relnamespace),
-	job AS (
-		SELECT r.oid, r.rolname, j.job FROM pg_roles r, relation m, relation l, LATERAL (VALUES
-			('publish', has_any_column_privilege(r.oid, m.oid, 'INSERT')),
-			('subscribe', has_table_privilege(r.oid, m.oid, 'UPDATE') OR has_table_privilege(r.oid, l.oid, 'INSERT')),
-			('run the doctor', r.rolname = current_user)) AS j(job, does)
-		WHERE m.name = 'messages' AND l.name = 'leases' AND j.does AND (r.rolcanlogin OR r.rolname = current_user)),
-	need(job, privileges, name, field) AS (VALUES
-		('publish', 'SELECT', 'bindings', NULL), ('publish', 'USAGE', 'message_order', NULL),
-		('publish', 'SELECT', 'messages', 'seq'), ('publish', 'SELECT', 'messages', 'queue'), ('publish', 'SELECT', 'messages', 'dedup_key'),
-		('subscribe', 'SELECT UPDATE DELETE', 'messages', NULL), ('subscribe', 'SELECT INSERT', 'dead_letters', NULL),
-		('subscribe', 'SELECT INSERT UPDATE DELETE', 'leases', NULL), ('subscribe', 'SELECT INSERT UPDATE DELETE', 'waiting_keys', NULL)
-		UNION ALL SELECT 'subscribe', 'SELECT', unnest('{paused_queues,postern_migrations,schema_compatibility}'::text[]), NULL
-		UNION ALL SELECT 'run the doctor', 'SELECT',
-			unnest('{messages,leases,waiting_keys,dead_letters,paused_queues,postern_migrations,schema_compatibility}'::text[]), NULL)
-	SELECT j.rolname::text, j.job, format('GRANT USAGE ON SCHEMA %I TO %I;', @name@, j.rolname)
-	FROM job j, place p WHERE NOT has_schema_privilege(j.oid, p.oid, 'USAGE')
-	UNION ALL SELECT j.rolname::text, j.job, format('GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA %I TO %I;', @name@, j.rolname)
-	FROM job j WHERE j.job <> 'run the doctor' AND EXISTS (
-		SELECT FROM pg_proc f JOIN place p ON p.oid = f.pronamespace
-		WHERE f.proname = CASE j.job WHEN 'publish' THEN '_publish' ELSE '_claim' END AND NOT has_function_privilege(j.oid, f.oid, 'EXECUTE'))
-	UNION ALL SELECT j.rolname::text, j.job,
-		format('GRANT %s ON %I.%I TO %I;', string_agg(privilege || coalesce(' (' || n.field || ')', ''), ', '), @name@, n.name, j.rolname)
-	FROM job j JOIN need n USING (job) JOIN relation r USING (name), string_to_table(n.privileges, ' ') AS privilege
-	WHERE NOT CASE WHEN privilege = 'USAGE' THEN has_sequence_privilege(j.oid, r.oid, privilege)
-		WHEN n.field IS NOT NULL THEN has_column_privilege(j.oid, r.oid, n.field, privilege)
-		ELSE has_table_privilege(j.oid, r.oid, privilege) END
-	GROUP BY j.rolname, j.job, n.name
-	ORDER BY 1, 2, 3`
-
-type missingGrant struct{ Role, Job, Grant string }
-
 func (e *exam) checkGrants(ctx context.Context) error {
-	missing, err := inspect[missingGrant](ctx, e, grantsSQL)
+	missing, err := e.db.MissingGrants(ctx)
 	for len(missing) > 0 {
 		first := missing[0]
 		var grants []string
-		missing = slices.DeleteFunc(missing, func(m missingGrant) bool {
+		missing = slices.DeleteFunc(missing, func(m admin.MissingGrant) bool {
 			same := m.Role == first.Role && m.Job == first.Job
 			if same {
 				grants = append(grants, m.Grant)
 			}
 			return same
 		})
-		e.unreadable = e.unreadable || first.Job == "run the doctor"
+		e.unreadable = e.unreadable || first.Job == admin.DoctorsJob
 		e.report(Problem, "grants", "", fmt.Sprintf("Role %q lacks grants that it needs to %s.", first.Role, first.Job), strings.Join(grants, "\n"))
 	}
 	return err

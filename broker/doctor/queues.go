@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/postern-outbox/postern/broker"
+	"github.com/postern-outbox/postern/internal/store/admin"
 )
 
 // maxExamined bounds the queues that are looked at closely for each kind of finding.
@@ -42,37 +43,6 @@ func (e *exam) checkQueues(ctx context.Context) error {
 	return nil
 }
 
-// glimpseSQL reads both ends of each queue, and what is leased: whichever way a
-// queue is drained, some of these messages leave it.
-const glimpseSQL = `SELECT q.queue, seen.seqs, seen.returns, coalesce(seen.error, ''),
-		ARRAY(SELECT l.token || ' ' || l.expires_at FROM @schema@.leases l WHERE l.queue = q.queue AND l.expires_at > now()),
-		EXISTS (SELECT FROM pg_locks l WHERE l.locktype = 'advisory' AND l.objsubid = 1 AND l.mode = 'ExclusiveLock' AND l.granted
-			AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
-			AND (l.classid::bigint << 32 | l.objid::bigint) = @schema@._gate(q.queue))
-	FROM unnest($1::text[]) WITH ORDINALITY AS q(queue, n), LATERAL (
-		SELECT array_agg(m.seq ORDER BY m.seq) AS seqs, array_agg(DISTINCT m.returned_by) FILTER (WHERE m.returned_by IS NOT NULL) AS returns,
-			(array_agg(m.last_error ORDER BY m.due_at DESC NULLS LAST) FILTER (WHERE m.last_error IS NOT NULL))[1] AS error
-		FROM (SELECT DISTINCT unnest(
-			ARRAY(SELECT h.seq FROM @schema@.messages h WHERE h.queue = q.queue ORDER BY h.seq LIMIT 2000)
-			|| ARRAY(SELECT t.seq FROM @schema@.messages t WHERE t.queue = q.queue ORDER BY t.seq DESC LIMIT 500)
-			|| ARRAY(SELECT unnest(l.seqs) FROM @schema@.leases l WHERE l.queue = q.queue AND l.expires_at > now() LIMIT 2000)) AS seq) s,
-			LATERAL (SELECT * FROM @schema@.messages x WHERE x.queue = q.queue AND x.seq = s.seq OFFSET 0) m) seen
-	ORDER BY q.n`
-
-const remainingSQL = `SELECT count(*) FROM @schema@._rows($1::text, $2::bigint[])`
-
-// glimpse is a queue at one moment.
-type glimpse struct {
-	Queue string
-	Seqs  []int64
-	// Returns holds the leases that messages came back from.
-	Returns   []int64
-	LastError string
-	Leases    []string
-	// Guarded means that an idle subscriber holds the queue's gate.
-	Guarded bool
-}
-
 // checkMovement watches queues whose oldest message is too old, to tell why.
 func (e *exam) checkMovement(ctx context.Context, queues []broker.QueueStatus) error {
 	if len(queues) == 0 {
@@ -82,14 +52,14 @@ func (e *exam) checkMovement(ctx context.Context, queues []broker.QueueStatus) e
 	for i, q := range queues {
 		names[i] = q.Queue
 	}
-	before, err := read[glimpse](ctx, e, glimpseSQL, names)
+	before, err := e.db.Glimpses(ctx, names)
 	if err != nil {
 		return err
 	}
 	if err := observe(ctx); err != nil {
 		return err
 	}
-	after, err := read[glimpse](ctx, e, glimpseSQL, names)
+	after, err := e.db.Glimpses(ctx, names)
 	if err != nil {
 		return err
 	}
@@ -101,16 +71,16 @@ func (e *exam) checkMovement(ctx context.Context, queues []broker.QueueStatus) e
 		if q.OldestReadyAge <= e.MaxWait || q.Paused {
 			continue
 		}
-		remaining, err := read[struct{ N int }](ctx, e, remainingSQL, q.Queue, before[i].Seqs)
+		moved, err := e.db.HasMoved(ctx, before[i])
 		if err != nil {
 			return err
 		}
-		e.explainWait(q, before[i], after[i], remaining[0].N < len(before[i].Seqs))
+		e.explainWait(q, before[i], after[i], moved)
 	}
 	return nil
 }
 
-func (e *exam) explainWait(q broker.QueueStatus, before, after glimpse, moved bool) {
+func (e *exam) explainWait(q broker.QueueStatus, before, after admin.Glimpse, moved bool) {
 	waiting := fmt.Sprintf("Queue %q has %s ready, the oldest for %v", q.Queue, counted(q.Ready, "message"), q.OldestReadyAge.Round(time.Second))
 	var lastError string
 	if after.LastError != "" {

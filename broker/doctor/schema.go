@@ -11,12 +11,8 @@ import (
 
 const maxListed = 10
 
-const vacuumDisabledSQL = `SELECT c.relname::text FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-	WHERE n.nspname = @name@ AND c.relname IN ('messages', 'leases', 'waiting_keys', 'dead_letters', 'inbox')
-	  AND NOT (SELECT option_value::boolean FROM pg_options_to_table(c.reloptions) WHERE option_name = 'autovacuum_enabled') ORDER BY 1`
-
 func (e *exam) checkSchema(ctx context.Context) error {
-	differences, err := migrations.Check(ctx, e.db.Pool, migrations.CheckConfig{Schema: e.Schema, Autovacuum: &migrations.Autovacuum{}})
+	differences, err := migrations.Check(ctx, e.pool, migrations.CheckConfig{Schema: e.Schema, Autovacuum: &migrations.Autovacuum{}})
 	if errors.Is(err, migrations.ErrNotMigrated) || errors.Is(err, migrations.ErrTooNew) {
 		fix := "Check that the URL and the schema are the right ones, then: " + e.command("migrate up", "")
 		if errors.Is(err, migrations.ErrTooNew) {
@@ -51,16 +47,16 @@ func (e *exam) checkSchema(ctx context.Context) error {
 		e.report(Warning, "autovacuum", "", "Without constant thresholds, vacuum comes later the longer a queue is:"+list(vacuum), strings.TrimSpace(fix))
 	}
 
-	disabled, err := inspect[struct{ Table string }](ctx, e, vacuumDisabledSQL)
+	disabled, err := e.db.TablesWithoutAutovacuum(ctx)
 	if err != nil {
 		return err
 	}
-	for _, d := range disabled {
-		e.report(Problem, "autovacuum", "", fmt.Sprintf("Autovacuum is disabled on table %s, so it grows without end.", d.Table),
-			fmt.Sprintf("ALTER TABLE %s RESET (autovacuum_enabled);", e.table(d.Table)))
+	for _, table := range disabled {
+		e.report(Problem, "autovacuum", "", fmt.Sprintf("Autovacuum is disabled on table %s, so it grows without end.", table),
+			fmt.Sprintf("ALTER TABLE %s RESET (autovacuum_enabled);", e.table(table)))
 	}
 
-	state, err := migrations.Status(ctx, e.db.Pool, e.Schema)
+	state, err := migrations.Status(ctx, e.pool, e.Schema)
 	if state.Unlogged {
 		e.report(Warning, "durability", "", "The tables are unlogged: a crash of PostgreSQL loses every waiting message, and standbys hold none.",
 			"If these messages must not be lost, install another schema without --unlogged and move to it.")

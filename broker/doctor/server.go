@@ -6,12 +6,9 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/postern-outbox/postern/internal/dburl"
 )
-
-const settingsSQL = `SELECT name, setting FROM pg_settings WHERE name = ANY ($1::text[]) ORDER BY name`
 
 // unsafeWhenOff holds the settings that Postern's promises rest on.
 var unsafeWhenOff = map[string]struct {
@@ -30,7 +27,7 @@ func (e *exam) checkSettings(ctx context.Context) error {
 	for name := range unsafeWhenOff {
 		names = append(names, name)
 	}
-	settings, err := inspect[struct{ Name, Value string }](ctx, e, settingsSQL, names)
+	settings, err := e.db.Settings(ctx, names)
 	for _, s := range settings {
 		if unsafe, ok := unsafeWhenOff[s.Name]; ok && s.Value == "off" {
 			fix := fmt.Sprintf("ALTER SYSTEM SET %s = on; SELECT pg_reload_conf();", s.Name)
@@ -51,19 +48,8 @@ func (e *exam) checkSettings(ctx context.Context) error {
 // early enough: the queue holds 8 GB by default.
 const maxNotifyUsage = 0.01
 
-const notifyUsageSQL = `SELECT pg_notification_queue_usage(), pg_backend_pid()`
-
 func (e *exam) checkNotifications(ctx context.Context) error {
-	var (
-		usage  float64
-		pooled bool
-	)
-	err := e.db.Pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
-		var pid uint32
-		err := conn.QueryRow(ctx, notifyUsageSQL, pgx.QueryExecModeExec).Scan(&usage, &pid)
-		pooled = pid != conn.Conn().PgConn().PID() // a pooler answers with a process id of its own
-		return err
-	})
+	usage, pooled, err := e.db.Notifications(ctx)
 	if err != nil {
 		return err
 	}
@@ -98,13 +84,13 @@ func (e *exam) echo(ctx context.Context) error {
 		return err
 	}
 	defer conn.Close(ctx)
-	channel := e.db.Schema.Channel() + "_doctor"
+	channel := e.schema.Channel() + "_doctor"
 	if _, err := conn.Exec(ctx, "LISTEN "+channel); err != nil {
 		return err
 	}
 	// Behind a pooler the server's connection outlives this one.
 	defer func() { _, _ = conn.Exec(ctx, "UNLISTEN "+channel) }()
-	if _, err := e.db.Pool.Exec(ctx, "NOTIFY "+channel); err != nil {
+	if _, err := e.pool.Exec(ctx, "NOTIFY "+channel); err != nil {
 		return err
 	}
 	brief, cancel := context.WithTimeout(ctx, observation)

@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/postern-outbox/postern/cmd/postern/internal/view"
 	"github.com/postern-outbox/postern/internal/pgserver"
-	"github.com/postern-outbox/postern/internal/view"
 	"github.com/postern-outbox/postern/test/testenv"
 	"github.com/postern-outbox/postern/test/testqueue"
 )

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/postern-outbox/postern/broker"
+	"github.com/postern-outbox/postern/cmd/postern/internal/human"
 )
 
 func newDeadCommand(a *app) *cobra.Command {
@@ -113,7 +114,7 @@ func newDeadPurgeCommand(a *app) *cobra.Command {
 				if err != nil || count == 0 {
 					return reportCount(cmd, "Deleted", 0, "dead letter", err)
 				}
-				if err := confirm(cmd, fmt.Sprintf("Delete %s?", countOf(int(count), "dead letter"))); err != nil {
+				if err := confirm(cmd, fmt.Sprintf("Delete %s?", human.Count(int(count), "dead letter"))); err != nil {
 					return err
 				}
 				// The answer does not cover what has died, or come of age, since the question.

@@ -13,7 +13,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/postern-outbox/postern/broker"
-	"github.com/postern-outbox/postern/internal/view"
+	"github.com/postern-outbox/postern/cmd/postern/internal/human"
+	"github.com/postern-outbox/postern/cmd/postern/internal/view"
 )
 
 func newDeadListCommand(a *app) *cobra.Command {
@@ -127,9 +128,9 @@ func printDeadLetter(out io.Writer, letter view.DeadLetter) error {
 		field("Header", name+": "+letter.Headers[name])
 	}
 	field("Published", letter.PublishedAt.Format(time.RFC3339))
-	field("Died", letter.DiedAt.Format(time.RFC3339)+", after "+countOf(letter.Attempts, "attempt"))
+	field("Died", letter.DiedAt.Format(time.RFC3339)+", after "+human.Count(letter.Attempts, "attempt"))
 	field("Error", letter.Error)
-	field("Payload", countOf(letter.PayloadBytes, "byte")+", as "+letter.Encoding)
+	field("Payload", human.Count(letter.PayloadBytes, "byte")+", as "+letter.Encoding)
 	_, err := fmt.Fprintf(out, "\n%s\n", visibleLines(*letter.Payload))
 	return err
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/postern-outbox/postern/broker/doctor"
+	"github.com/postern-outbox/postern/cmd/postern/internal/human"
 	"github.com/postern-outbox/postern/internal/dburl"
 )
 
@@ -77,5 +78,5 @@ func printFindings(out io.Writer, findings []doctor.Finding, problems int) {
 	for _, f := range findings {
 		fmt.Fprintf(out, "%s (%s)\n  %s\n  Fix: %s\n\n", strings.ToUpper(string(f.Severity)), f.Check, indent(f.Summary, "  "), indent(f.Fix, "       "))
 	}
-	fmt.Fprintf(out, "%s, %s.\n", countOf(problems, "problem"), countOf(len(findings)-problems, "warning"))
+	fmt.Fprintf(out, "%s, %s.\n", human.Count(problems, "problem"), human.Count(len(findings)-problems, "warning"))
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/require"
 
+	"github.com/postern-outbox/postern/cmd/postern/internal/demo"
 	"github.com/postern-outbox/postern/internal/natsserver"
 	"github.com/postern-outbox/postern/test/testenv"
 )
@@ -65,7 +66,7 @@ func TestFileReachesJetStreamOnceAndInOrder(t *testing.T) {
 
 			require.Zero(t, waiting())
 			got := map[string][]string{}
-			require.NoError(t, readStream(t.Context(), server.URL(), "ORDERS", func(_, key string, payload []byte) {
+			require.NoError(t, demo.ReadStream(t.Context(), server.URL(), "ORDERS", func(_, key string, payload []byte) {
 				got[key] = append(got[key], string(payload))
 			}))
 			require.Len(t, got, len(want))

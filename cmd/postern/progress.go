@@ -4,10 +4,11 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strconv"
 	"strings"
 	"sync/atomic"
 	"time"
+
+	"github.com/postern-outbox/postern/cmd/postern/internal/human"
 )
 
 // progressBar is a reader that shows on a terminal how much of it has been
@@ -47,7 +48,7 @@ func (b *progressBar) add(messages int) {
 	if time.Since(b.drawn) < 100*time.Millisecond {
 		return
 	}
-	line := countOf(b.messages, "message")
+	line := human.Count(b.messages, "message")
 	if b.size > 0 {
 		const cells = 30
 		percent := min(100, int(b.read.Load()*100/b.size))
@@ -61,20 +62,4 @@ func (b *progressBar) clear() {
 	if b != nil {
 		fmt.Fprintf(b.terminal, "\r%*s\r", b.width, "")
 	}
-}
-
-// countOf writes a count for people: "1 message", "12,000 messages".
-func countOf(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return withCommas(n) + " " + noun
-}
-
-func withCommas(n int) string {
-	digits := strconv.Itoa(n)
-	for i := len(digits) - 3; i > 0; i -= 3 {
-		digits = digits[:i] + "," + digits[i:]
-	}
-	return digits
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
+	"github.com/postern-outbox/postern/cmd/postern/internal/human"
 	"github.com/postern-outbox/postern/cmd/postern/internal/jsonlines"
 	"github.com/postern-outbox/postern/outbox"
 )
@@ -71,7 +72,7 @@ published. Blank lines are skipped, and a line may have up to 16 MiB.`,
 			if err != nil {
 				return err
 			}
-			fmt.Fprintf(cmd.OutOrStdout(), "Published %s to %q.\n", countOf(count, "message"), load.queue)
+			fmt.Fprintf(cmd.OutOrStdout(), "Published %s to %q.\n", human.Count(count, "message"), load.queue)
 			return nil
 		},
 	}

@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/postern-outbox/postern/broker"
+	"github.com/postern-outbox/postern/cmd/postern/internal/human"
 )
 
 func newPurgeCommand(a *app) *cobra.Command {
@@ -25,7 +26,7 @@ Leased messages and dead letters stay. It says how many there are, and asks.`,
 					return err
 				}
 				waiting := waitingIn(status.Queues[0])
-				amount := countOf(int(waiting.N), "waiting message")
+				amount := human.Count(int(waiting.N), "waiting message")
 				if waiting.Estimate {
 					amount = "about " + amount
 				} else if waiting.N == 0 {
@@ -54,7 +55,7 @@ func waitingIn(q broker.QueueStatus) (total broker.Count) {
 // reportCount says what work in batches did, also when it failed midway.
 func reportCount(cmd *cobra.Command, verb string, n int64, noun string, err error) error {
 	if err == nil || n > 0 {
-		fmt.Fprintf(cmd.OutOrStdout(), "%s %s.\n", verb, countOf(int(n), noun))
+		fmt.Fprintf(cmd.OutOrStdout(), "%s %s.\n", verb, human.Count(int(n), noun))
 	}
 	return err
 }

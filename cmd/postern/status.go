@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/postern-outbox/postern/broker"
-	"github.com/postern-outbox/postern/internal/view"
+	"github.com/postern-outbox/postern/cmd/postern/internal/view"
 )
 
 func newStatusCommand(a *app) *cobra.Command {

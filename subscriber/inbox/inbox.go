@@ -7,13 +7,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"time"
-	"unicode/utf8"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 
+	"github.com/postern-outbox/postern/internal/limits"
 	"github.com/postern-outbox/postern/internal/schema"
+	"github.com/postern-outbox/postern/internal/store/inboxsql"
 	"github.com/postern-outbox/postern/outbox"
 )
 
@@ -23,30 +24,9 @@ type Config struct {
 	Schema string
 }
 
-const (
-	maxConsumerBytes = 255
-	maxIDBytes       = 1024
-	pruneBatch       = 5_000
-)
-
-// recordStatement waits on the primary key for a transaction that is recording the same id.
-const recordStatement = `WITH recorded AS (
-	INSERT INTO @schema@.inbox (consumer, message_id) VALUES ($1::text, $2::text) ON CONFLICT DO NOTHING RETURNING 1
-) SELECT NOT EXISTS (SELECT FROM recorded)`
-
-const cutoffStatement = `SELECT now() - $1::bigint * interval '1 microsecond'`
-
-// pruneStatement walks inbox_age from where the last batch ended, past no dead entries.
-const pruneStatement = `WITH pruned AS (
-	DELETE FROM @schema@.inbox WHERE ctid = ANY (ARRAY(
-		SELECT ctid FROM @schema@.inbox WHERE seen_at >= $1::timestamptz AND seen_at < $2::timestamptz
-		ORDER BY seen_at LIMIT $3::integer FOR UPDATE SKIP LOCKED))
-	RETURNING seen_at
-) SELECT count(*), coalesce(max(seen_at), $2::timestamptz) FROM pruned`
-
 // Inbox holds no connection and is safe for concurrent use.
 type Inbox struct {
-	record, prune string
+	table inboxsql.Table
 }
 
 // New checks cfg and does not connect.
@@ -55,22 +35,20 @@ func New(cfg Config) (*Inbox, error) {
 	if err != nil {
 		return nil, fmt.Errorf("inbox config: %w", err)
 	}
-	return &Inbox{record: name.Render(recordStatement), prune: name.Render(pruneStatement)}, nil
+	return &Inbox{table: inboxsql.New(name)}, nil
 }
-
-// query runs a statement through either driver. It is nil if the caller's argument was.
-type query func(ctx context.Context, statement string, args ...any) pgx.Row
 
 var errNoDatabase = fmt.Errorf("inbox: %w: the transaction or pool is nil; pass one", outbox.ErrInvalid)
 
-func viaPgx(db outbox.Querier) query {
+// viaPgx and viaSQL return nil if the caller's argument is.
+func viaPgx(db outbox.Querier) inboxsql.Query {
 	if db == nil {
 		return nil
 	}
 	return db.QueryRow
 }
 
-func viaSQL(db outbox.SQLQuerier) query {
+func viaSQL(db outbox.SQLQuerier) inboxsql.Query {
 	if db == nil {
 		return nil
 	}
@@ -93,21 +71,21 @@ func (in *Inbox) RecordSQL(ctx context.Context, tx outbox.SQLQuerier, consumer, 
 	return in.recordWith(ctx, viaSQL(tx), consumer, messageID)
 }
 
-func (in *Inbox) recordWith(ctx context.Context, query query, consumer, messageID string) (seen bool, err error) {
+func (in *Inbox) recordWith(ctx context.Context, query inboxsql.Query, consumer, messageID string) (seen bool, err error) {
 	if query == nil {
 		return false, errNoDatabase
 	}
-	if err := errors.Join(check("consumer's name", consumer, maxConsumerBytes), check("message id", messageID, maxIDBytes)); err != nil {
+	if err := errors.Join(check("consumer's name", consumer, limits.NameBytes), check("message id", messageID, limits.KeyBytes)); err != nil {
 		return false, err
 	}
-	if err := query(ctx, in.record, consumer, messageID).Scan(&seen); err != nil {
+	if seen, err = in.table.Record(ctx, query, consumer, messageID); err != nil {
 		return false, failed("record", err)
 	}
 	return seen, nil
 }
 
 func check(what, value string, limit int) error {
-	if value == "" || len(value) > limit || !utf8.ValidString(value) || strings.Contains(value, "\x00") {
+	if value == "" || len(value) > limit || !limits.IsText(value) {
 		return fmt.Errorf("inbox: %w: the %s must be 1 to %d bytes of UTF-8 without NUL", outbox.ErrInvalid, what, limit)
 	}
 	return nil
@@ -125,29 +103,22 @@ func (in *Inbox) PruneSQL(ctx context.Context, db outbox.SQLQuerier, age time.Du
 	return in.pruneWith(ctx, viaSQL(db), age)
 }
 
-func (in *Inbox) pruneWith(ctx context.Context, query query, age time.Duration) (total int64, err error) {
+func (in *Inbox) pruneWith(ctx context.Context, query inboxsql.Query, age time.Duration) (total int64, err error) {
 	if query == nil {
 		return 0, errNoDatabase
 	}
 	if age <= 0 {
 		return 0, fmt.Errorf("inbox: %w: an age of %v would forget everything; give a positive one", outbox.ErrInvalid, age)
 	}
-	var from, cutoff time.Time
-	if err := query(ctx, cutoffStatement, age.Microseconds()).Scan(&cutoff); err != nil {
-		return 0, failed("prune", err)
-	}
-	for pruned := int64(pruneBatch); pruned == pruneBatch; total += pruned {
-		if err := query(ctx, in.prune, from, cutoff, pruneBatch).Scan(&pruned, &from); err != nil {
-			return total, failed("prune", err)
-		}
+	if total, err = in.table.Prune(ctx, query, age); err != nil {
+		return total, failed("prune", err)
 	}
 	return total, nil
 }
 
 func failed(step string, err error) error {
-	const undefinedTable = "42P01"
 	var coded interface{ SQLState() string }
-	if errors.As(err, &coded) && coded.SQLState() == undefinedTable {
+	if errors.As(err, &coded) && coded.SQLState() == pgerrcode.UndefinedTable {
 		return fmt.Errorf("inbox: %s: the schema is not installed; run postern migrate up: %w", step, err)
 	}
 	return fmt.Errorf("inbox: %s: %w", step, err)

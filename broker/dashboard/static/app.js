@@ -321,7 +321,7 @@ function showOverview({ outboxes, routes, read_only }) {
 let refreshes = 0;
 
 async function refresh() {
-  const turn = ++refreshes;
+  const mine = ++refreshes;
   let trouble = "";
   try {
     const overview = await call("GET", "overview");
@@ -329,7 +329,7 @@ async function refresh() {
     if (overview.outboxes.length > 0) {
       examine();
       const status = await call("GET", `${outbox.index}/queues`);
-      if (turn !== refreshes) return;
+      if (mine !== refreshes) return;
       showQueues(status);
     }
   } catch (error) {

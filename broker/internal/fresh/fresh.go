@@ -14,8 +14,8 @@ type Value[T any] struct {
 	read   func(context.Context) (T, error)
 	stale  atomic.Bool
 
-	// turn guards the rest, and is held during a read.
-	turn  chan struct{}
+	// lock guards the rest, and is held during a read.
+	lock  chan struct{}
 	at    time.Time
 	value T
 	err   error
@@ -23,14 +23,14 @@ type Value[T any] struct {
 
 // New returns a value that is read again once it is older than maxAge.
 func New[T any](maxAge time.Duration, read func(context.Context) (T, error)) *Value[T] {
-	return &Value[T]{maxAge: maxAge, read: read, turn: make(chan struct{}, 1)}
+	return &Value[T]{maxAge: maxAge, read: read, lock: make(chan struct{}, 1)}
 }
 
 // Get returns the result, after reading it or waiting for a read under way if need be.
 func (v *Value[T]) Get(ctx context.Context) (value T, err error) {
 	select {
-	case v.turn <- struct{}{}:
-		defer func() { <-v.turn }()
+	case v.lock <- struct{}{}:
+		defer func() { <-v.lock }()
 	case <-ctx.Done():
 		return value, ctx.Err()
 	}

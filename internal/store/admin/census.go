@@ -1,4 +1,4 @@
-package broker
+package admin
 
 import (
 	"context"
@@ -7,8 +7,6 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-
-	"github.com/postern-outbox/postern/internal/admintx"
 )
 
 // A census counts queues by reading a bounded number of rows.
@@ -18,7 +16,7 @@ import (
 // up a few rows from the middle of each. The planner's statistics would be
 // cheaper, but they are stale whenever a backlog is growing.
 type census struct {
-	tx admintx.Tx
+	tx transaction
 	// rows bounds each scan of a queue.
 	rows int
 }
@@ -30,7 +28,7 @@ const (
 	rowsPerStretch             = 100
 )
 
-func newCensus(tx admintx.Tx, queues int) census {
+func newCensus(tx transaction, queues int) census {
 	return census{tx, min(max(censusRows/queues, minQueueRows), maxQueueRows)}
 }
 
@@ -70,7 +68,8 @@ func (t table) render(sql string) string {
 	return strings.NewReplacer("@table@", "@schema@."+t.name, "@state@", t.state, "@since@", t.since).Replace(sql)
 }
 
-// These statements return the columns of a group.
+// These statements return the columns of a group. They take no lock, and walk the
+// primary key unless they say otherwise.
 const (
 	groupSQL = `SELECT r.state, count(*) AS n, min(r.seq) AS first, max(r.seq) AS last,
 		extract(epoch FROM now() - min(r.since))::float8 AS age`
@@ -152,7 +151,7 @@ func (t *tally) count(s state) Count {
 
 // scan runs one of the statements, and returns a tally for each of the queues.
 func (c census) scan(ctx context.Context, sql string, queues []string, args ...any) (map[string]*tally, error) {
-	groups, err := pgx.CollectRows(c.tx.Query(ctx, sql, append([]any{queues}, args...)...), pgx.RowToStructByPos[group])
+	groups, err := pgx.CollectRows(c.tx.query(ctx, sql, append([]any{queues}, args...)...), pgx.RowToStructByPos[group])
 	tallies := map[string]*tally{}
 	for _, queue := range queues {
 		tallies[queue] = &tally{counts: map[state]float64{}, exact: map[state]bool{}, first: math.MaxInt64}
@@ -214,7 +213,7 @@ func (c census) sample(ctx context.Context, from table, stretches []stretch) (ma
 	if len(queues) == 0 {
 		return nil, nil
 	}
-	rows := c.tx.Query(ctx, from.render(shrinkSQL+" WHERE s.first IS NOT NULL"), queues, firsts, lasts)
+	rows := c.tx.query(ctx, from.render(shrinkSQL+" WHERE s.first IS NOT NULL"), queues, firsts, lasts)
 	occupied, err := pgx.CollectRows(rows, pgx.RowToStructByPos[stretch])
 	if err != nil {
 		return nil, err

@@ -1,4 +1,4 @@
-package main
+package demo
 
 import (
 	"context"
@@ -13,26 +13,26 @@ import (
 )
 
 const (
-	demoWriters = 8
-	// A multiple of demoWriters, so that each customer has one writer, and
+	shopWriters = 8
+	// A multiple of shopWriters, so that each customer has one writer, and
 	// with it an order of commits to check against.
-	demoCustomers    = 1000
-	demoDeclineEvery = 11
+	shopCustomers = 1000
+	declineEvery  = 11
 )
 
 var errCardDeclined = errors.New("card declined")
 
 // placeOrders plays a shop. It commits count orders with their events, and
 // rolls some others back after their event was published.
-func placeOrders(ctx context.Context, pool *pgxpool.Pool, publisher *outbox.Publisher, count int, ledger *demoLedger) error {
+func placeOrders(ctx context.Context, pool *pgxpool.Pool, publisher *outbox.Publisher, count int, ledger *ledger) error {
 	if _, err := pool.Exec(ctx, "CREATE TABLE public.orders (id bigint PRIMARY KEY, customer text NOT NULL, cents int NOT NULL)"); err != nil {
 		return err
 	}
 	place := func(ctx context.Context, order int, declined bool) error {
-		customer, cents := fmt.Sprintf("customer-%d", order%demoCustomers), 500+order%9500
+		customer, cents := fmt.Sprintf("customer-%d", order%shopCustomers), 500+order%9500
 		event := []outbox.Message{{
-			Queue:   demoQueue,
-			Subject: demoQueue + ".placed",
+			Queue:   Queue,
+			Subject: Queue + ".placed",
 			Key:     customer,
 			Payload: fmt.Appendf(nil, `{"order":%d,"customer":%q,"cents":%d}`, order, customer, cents),
 		}}
@@ -58,10 +58,10 @@ func placeOrders(ctx context.Context, pool *pgxpool.Pool, publisher *outbox.Publ
 	}
 
 	writers, ctx := errgroup.WithContext(ctx)
-	for writer := range demoWriters {
+	for writer := range shopWriters {
 		writers.Go(func() error {
-			for order := writer; order < count; order += demoWriters {
-				if order%demoDeclineEvery == 0 {
+			for order := writer; order < count; order += shopWriters {
+				if order%declineEvery == 0 {
 					if err := place(ctx, order, true); err != nil {
 						return err
 					}

@@ -1,4 +1,5 @@
-// Package view holds the JSON forms that the command line and the dashboard share.
+// Package view holds what the commands print with --json. Scripts read it, so a
+// field is never renamed or removed.
 package view
 
 import (

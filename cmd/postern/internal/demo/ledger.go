@@ -1,4 +1,4 @@
-package main
+package demo
 
 import (
 	"context"
@@ -11,13 +11,14 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/postern-outbox/postern/cmd/postern/internal/human"
 	"github.com/postern-outbox/postern/internal/natsconn"
 	"github.com/postern-outbox/postern/outbox"
 )
 
-// demoLedger remembers what was published, and compares what arrives with it.
+// ledger remembers what was published, and compares what arrives with it.
 // commit and rollBack are safe for concurrent use, and come before any arrival.
-type demoLedger struct {
+type ledger struct {
 	mu         sync.Mutex
 	committed  map[string]*ledgerEntry
 	rolledBack map[string]bool
@@ -33,11 +34,11 @@ type ledgerEntry struct {
 	arrived  bool
 }
 
-func newDemoLedger() *demoLedger {
-	return &demoLedger{committed: map[string]*ledgerEntry{}, rolledBack: map[string]bool{}, keys: map[string]int{}, faults: map[string][]string{}}
+func newLedger() *ledger {
+	return &ledger{committed: map[string]*ledgerEntry{}, rolledBack: map[string]bool{}, keys: map[string]int{}, faults: map[string][]string{}}
 }
 
-func (l *demoLedger) commit(messages []outbox.Message, receipts []outbox.Receipt) {
+func (l *ledger) commit(messages []outbox.Message, receipts []outbox.Receipt) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for i, m := range messages {
@@ -45,13 +46,13 @@ func (l *demoLedger) commit(messages []outbox.Message, receipts []outbox.Receipt
 	}
 }
 
-func (l *demoLedger) rollBack(id string) {
+func (l *ledger) rollBack(id string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.rolledBack[id] = true
 }
 
-func (l *demoLedger) arrive(id, key string, payload []byte) {
+func (l *ledger) arrive(id, key string, payload []byte) {
 	entry, fault := l.committed[id], ""
 	switch {
 	case l.rolledBack[id]:
@@ -76,7 +77,7 @@ func (l *demoLedger) arrive(id, key string, payload []byte) {
 }
 
 // differences says what is wrong once everything has arrived.
-func (l *demoLedger) differences() (lines []string) {
+func (l *ledger) differences() (lines []string) {
 	faults := maps.Clone(l.faults)
 	for id, entry := range l.committed {
 		if !entry.arrived {
@@ -84,13 +85,13 @@ func (l *demoLedger) differences() (lines []string) {
 		}
 	}
 	for _, fault := range slices.Sorted(maps.Keys(faults)) {
-		lines = append(lines, fmt.Sprintf("%s %s, such as %q", countOf(len(faults[fault]), "message"), fault, faults[fault][0]))
+		lines = append(lines, fmt.Sprintf("%s %s, such as %q", human.Count(len(faults[fault]), "message"), fault, faults[fault][0]))
 	}
 	return lines
 }
 
-// readStream calls visit with every message that a stream holds, in order.
-func readStream(ctx context.Context, natsURL, name string, visit func(id, key string, payload []byte)) error {
+// ReadStream calls visit with every message that a stream holds, in order.
+func ReadStream(ctx context.Context, natsURL, name string, visit func(id, key string, payload []byte)) error {
 	conn, err := nats.Connect(natsURL)
 	if err != nil {
 		return err

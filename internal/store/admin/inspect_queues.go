@@ -1,0 +1,104 @@
+package admin
+
+import (
+	"context"
+)
+
+// The statements of this file take no lock, and read a bounded number of rows.
+
+// glimpseSQL reads both ends of each queue, and what is leased: whichever way a
+// queue is drained, some of these messages leave it.
+const glimpseSQL = `SELECT q.queue, seen.seqs, seen.returns, coalesce(seen.error, ''),
+		ARRAY(SELECT l.token || ' ' || l.expires_at FROM @schema@.leases l WHERE l.queue = q.queue AND l.expires_at > now()),
+		EXISTS (SELECT FROM pg_locks l WHERE l.locktype = 'advisory' AND l.objsubid = 1 AND l.mode = 'ExclusiveLock' AND l.granted
+			AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+			AND (l.classid::bigint << 32 | l.objid::bigint) = @schema@._gate(q.queue))
+	FROM unnest($1::text[]) WITH ORDINALITY AS q(queue, n), LATERAL (
+		SELECT array_agg(m.seq ORDER BY m.seq) AS seqs, array_agg(DISTINCT m.returned_by) FILTER (WHERE m.returned_by IS NOT NULL) AS returns,
+			(array_agg(m.last_error ORDER BY m.due_at DESC NULLS LAST) FILTER (WHERE m.last_error IS NOT NULL))[1] AS error
+		FROM (SELECT DISTINCT unnest(
+			ARRAY(SELECT h.seq FROM @schema@.messages h WHERE h.queue = q.queue ORDER BY h.seq LIMIT 2000)
+			|| ARRAY(SELECT t.seq FROM @schema@.messages t WHERE t.queue = q.queue ORDER BY t.seq DESC LIMIT 500)
+			|| ARRAY(SELECT unnest(l.seqs) FROM @schema@.leases l WHERE l.queue = q.queue AND l.expires_at > now() LIMIT 2000)) AS seq) s,
+			LATERAL (SELECT * FROM @schema@.messages x WHERE x.queue = q.queue AND x.seq = s.seq OFFSET 0) m) seen
+	ORDER BY q.n`
+
+// Glimpse is a queue at one moment.
+type Glimpse struct {
+	Queue string
+	Seqs  []int64
+	// Returns holds the leases that messages came back from.
+	Returns   []int64
+	LastError string
+	Leases    []string
+	// Guarded means that an idle subscriber holds the queue's wake-up lock.
+	Guarded bool
+}
+
+// Glimpses returns a glimpse of each of the queues, in their order.
+func (db *DB) Glimpses(ctx context.Context, queues []string) ([]Glimpse, error) {
+	return collect[Glimpse](ctx, db.read, glimpseSQL, queues)
+}
+
+const remainingSQL = `SELECT count(*) FROM @schema@._rows($1::text, $2::bigint[])`
+
+// HasMoved reports whether any message of an earlier glimpse has left its queue.
+func (db *DB) HasMoved(ctx context.Context, since Glimpse) (bool, error) {
+	var remaining int
+	err := db.read(ctx, func(tx transaction) error {
+		return tx.queryRow(ctx, remainingSQL, since.Queue, since.Seqs).Scan(&remaining)
+	})
+	return remaining < len(since.Seqs), err
+}
+
+const (
+	// waitingKeysSQL looks at the keys that are due last, which puts the held ones
+	// first, and finds the message that each waits for.
+	waitingKeysSQL = `SELECT w.key, w.held, h.id, h.attempts, coalesce(h.error, ''), extract(epoch FROM now() - h.created_at)::float8
+		FROM (SELECT key, from_seq, due_at = 'infinity' AS held FROM @schema@.waiting_keys
+			WHERE queue = $1::text AND due_at > now() ORDER BY due_at DESC LIMIT 500) w, LATERAL (
+			(SELECT d.id, d.attempts, d.error, d.created_at FROM (
+				SELECT * FROM @schema@.dead_letters WHERE w.held AND queue = $1::text AND seq >= w.from_seq ORDER BY seq LIMIT 100
+			) d WHERE d.key = w.key AND d.holds_key LIMIT 1)
+			UNION ALL (SELECT m.id, m.attempts, m.last_error, m.created_at FROM @schema@.messages m
+				WHERE NOT w.held AND m.parked AND m.queue = $1::text AND m.key >= w.key AND m.key <= w.key AND m.seq >= w.from_seq
+				ORDER BY m.key, m.seq LIMIT 1)) h
+		ORDER BY w.held DESC, h.created_at LIMIT 5`
+
+	// retriesSQL walks messages_due, and deathsSQL the primary key.
+	commonestSQL = `SELECT error, count(*) FROM recent WHERE error IS NOT NULL GROUP BY error ORDER BY 2 DESC, 1 LIMIT 3`
+	retriesSQL   = `WITH recent AS (SELECT CASE WHEN attempts > 0 THEN last_error END AS error FROM @schema@.messages
+		WHERE queue = $1::text AND due_at > now() ORDER BY due_at LIMIT 1000) ` + commonestSQL
+	deathsSQL = `WITH recent AS (SELECT error FROM @schema@.dead_letters WHERE queue = $1::text ORDER BY seq DESC LIMIT 1000) ` + commonestSQL
+)
+
+// WaitingKey is a key and the message that it waits for, which is a dead letter if the key is held.
+type WaitingKey struct {
+	Key      string
+	Held     bool
+	ID       string
+	Attempts int
+	Error    string
+	Seconds  float64
+}
+
+// WaitingKeys returns the few keys that have waited longest, held ones first.
+func (db *DB) WaitingKeys(ctx context.Context, queue string) ([]WaitingKey, error) {
+	return collect[WaitingKey](ctx, db.read, waitingKeysSQL, queue)
+}
+
+// ErrorCount is an error's text and how many messages have it.
+type ErrorCount struct {
+	Error string
+	N     int
+}
+
+// RetryErrors returns the commonest errors of the messages that are next to be retried.
+func (db *DB) RetryErrors(ctx context.Context, queue string) ([]ErrorCount, error) {
+	return collect[ErrorCount](ctx, db.read, retriesSQL, queue)
+}
+
+// DeadErrors returns the commonest errors of the latest dead letters.
+func (db *DB) DeadErrors(ctx context.Context, queue string) ([]ErrorCount, error) {
+	return collect[ErrorCount](ctx, db.read, deathsSQL, queue)
+}

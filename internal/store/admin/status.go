@@ -1,0 +1,89 @@
+package admin
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+)
+
+// QueueStatus counts a queue's messages, as broker.QueueStatus documents.
+type QueueStatus struct {
+	Queue                                             string
+	Ready, Leased, Scheduled, Retrying, Blocked, Dead Count
+	OldestReadyAge                                    time.Duration
+	Paused                                            bool
+}
+
+// Count is a number of messages, which is an estimate if it comes from a sample.
+type Count struct {
+	N        int64
+	Estimate bool
+}
+
+const maxStatusQueues = 1000
+
+const (
+	// Each step of a recursion hops to the next queue in the primary key.
+	queuesSQL = `WITH RECURSIVE living(queue) AS (
+			(SELECT queue FROM @schema@.messages ORDER BY queue, seq LIMIT 1)
+			UNION ALL SELECT (SELECT m.queue FROM @schema@.messages m WHERE m.queue > l.queue ORDER BY m.queue, m.seq LIMIT 1)
+			FROM living l WHERE l.queue IS NOT NULL
+		), dead(queue) AS (
+			(SELECT queue FROM @schema@.dead_letters ORDER BY queue, seq LIMIT 1)
+			UNION ALL SELECT (SELECT m.queue FROM @schema@.dead_letters m WHERE m.queue > d.queue ORDER BY m.queue, m.seq LIMIT 1)
+			FROM dead d WHERE d.queue IS NOT NULL
+		)
+		(SELECT queue FROM living WHERE queue IS NOT NULL LIMIT $1::integer)
+		UNION (SELECT queue FROM dead WHERE queue IS NOT NULL LIMIT $1::integer)
+		UNION (SELECT queue FROM @schema@.paused_queues ORDER BY queue LIMIT $1::integer)`
+	pausedSQL = `SELECT queue FROM @schema@.paused_queues WHERE queue = ANY ($1::text[])`
+)
+
+// Status reports on the named queues, or else on all that hold something or are
+// paused, sorted by name. truncated means that there were too many.
+func (db *DB) Status(ctx context.Context, queues []string) (statuses []QueueStatus, truncated bool, err error) {
+	err = db.read(ctx, func(tx transaction) (err error) {
+		if len(queues) == 0 {
+			if queues, err = pgx.CollectRows(tx.query(ctx, queuesSQL, maxStatusQueues+1), pgx.RowTo[string]); err != nil {
+				return err
+			}
+		}
+		queues = slices.Compact(slices.Sorted(slices.Values(queues)))
+		if truncated = len(queues) > maxStatusQueues; truncated {
+			queues = queues[:maxStatusQueues]
+		}
+		if len(queues) > 0 {
+			statuses, err = readQueues(ctx, tx, queues)
+		}
+		return err
+	})
+	return statuses, truncated, err
+}
+
+func readQueues(ctx context.Context, tx transaction, queues []string) ([]QueueStatus, error) {
+	paused, err := pgx.CollectRows(tx.query(ctx, pausedSQL, queues), pgx.RowTo[string])
+	if err != nil {
+		return nil, err
+	}
+	c := newCensus(tx, len(queues))
+	living, err := c.countMessages(ctx, queues)
+	if err != nil {
+		return nil, err
+	}
+	dead, err := c.count(ctx, deadTable, queues)
+	if err != nil {
+		return nil, err
+	}
+	statuses := make([]QueueStatus, len(queues))
+	for i, queue := range queues {
+		t := living[queue]
+		statuses[i] = QueueStatus{
+			Queue: queue, Paused: slices.Contains(paused, queue), OldestReadyAge: t.oldestReady,
+			Ready: t.count(stateReady), Leased: t.count(stateLeased), Scheduled: t.count(stateScheduled),
+			Retrying: t.count(stateRetrying), Blocked: t.count(stateBlocked), Dead: dead[queue].count(stateDead),
+		}
+	}
+	return statuses, nil
+}
