@@ -58,7 +58,7 @@ bench-update:
 bench-peers *flags:
     go run -C benchmarks/peers . "$@"
 
-# Measure each durability choice, and rewrite its table in docs/guarantees.md.
+# Measure each durability choice, and rewrite its table in docs/performance.md.
 [positional-arguments]
 bench-durability *flags:
     go run ./benchmarks/durability "$@"

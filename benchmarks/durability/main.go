@@ -1,5 +1,5 @@
 // Command durability measures what each durability choice gains, and rewrites
-// the table in docs/guarantees.md.
+// the table in docs/performance.md.
 package main
 
 import (
@@ -16,7 +16,7 @@ import (
 
 const runs = 3
 
-var section = rig.Section{Page: "docs/guarantees.md", Name: "durability"}
+var section = rig.Section{Page: "docs/performance.md", Name: "durability"}
 
 func main() {
 	scale := flag.Float64("scale", 1, "multiply every size and duration; the page is rewritten only at 1")
@@ -76,14 +76,14 @@ func measureAll(ctx context.Context, scale float64) (string, error) {
 		}
 	}
 
-	table := [][]string{{"Choice", "Messages/s", "Gain", "What a crash can then lose or repeat"}}
+	table := [][]string{{"Choice", "Messages/s", "Gain"}}
 	var safe float64
 	for i, s := range steps {
 		gain := rig.Figure(rates[i].Median()/safe) + " ×"
 		if s.reference {
 			safe, gain = rates[i].Median(), "1 ×"
 		}
-		table = append(table, []string{s.choice, rates[i].String(), gain, s.risk})
+		table = append(table, []string{s.choice, rates[i].String(), gain})
 	}
 	return fmt.Sprintf(`%s
 Measured by `+"`just bench-durability`"+` on %s.

@@ -15,7 +15,7 @@ import (
 
 // step is one row of the table.
 type step struct {
-	choice, risk string
+	choice string
 	// reference marks the safe step that the following ones are compared with.
 	reference bool
 	install   install
@@ -37,47 +37,21 @@ type work func(context.Context, *pgxpool.Pool, rig.Load, *rig.Tally) (time.Durat
 // Steps that commit each message get few, and those that batch get many.
 const few, many = 1500, 100_000
 
-const (
-	unloggedRisk = "A crash of PostgreSQL **loses every waiting message and dead letter**, and a standby holds none of them."
-	batchedRisk  = "Nothing is lost. A subscriber's crash repeats the messages that were in a handler or not yet flushed: " +
-		"at most `Workers` handler calls and twice `FlushSize` messages."
-	asyncRisk = "Nothing is lost. As above, and a crash of PostgreSQL also repeats what was acknowledged " +
-		"in its last three `wal_writer_delay` (0.6 s by default)."
-)
-
 var steps = []step{
-	{
-		choice: "**Publish** one message per commit", reference: true, messages: few, work: confirmed(1),
-		risk: "Nothing that was committed. If the primary's disk is lost, so is what no standby has yet.",
-	},
-	{
-		choice: "Publish 1,000 per commit", messages: many, work: confirmed(1000),
-		risk: "The same. A batch is stored whole or not at all.",
-	},
-	{
-		choice: "Publish one at a time through a `Buffer`", messages: many, work: buffered,
-		risk: "The publisher's crash **loses what is not yet confirmed**: at most the window, 10,000 messages or 32 MiB by default.",
-	},
-	{choice: "Publish one per commit, `UNLOGGED` install", install: unlogged, messages: few, work: confirmed(1), risk: unloggedRisk},
-	{choice: "Publish 1,000 per commit, `UNLOGGED` install", install: unlogged, messages: many, work: confirmed(1000), risk: "The same."},
-	{
-		choice: "Publish one per commit, synchronous standby", install: withStandby, messages: few, work: confirmed(1),
-		risk: "Nothing that was committed, even if the primary is lost. Commits wait while the standby is down.",
-	},
-	{choice: "Publish 1,000 per commit, synchronous standby", install: withStandby, messages: many, work: confirmed(1000), risk: "The same."},
+	{choice: "**Publish** one message per commit", reference: true, messages: few, work: confirmed(1)},
+	{choice: "Publish 1,000 per commit", messages: many, work: confirmed(1000)},
+	{choice: "Publish one at a time through a `Buffer`", messages: many, work: buffered},
+	{choice: "Publish one per commit, `UNLOGGED` install", install: unlogged, messages: few, work: confirmed(1)},
+	{choice: "Publish 1,000 per commit, `UNLOGGED` install", install: unlogged, messages: many, work: confirmed(1000)},
+	{choice: "Publish one per commit, synchronous standby", install: withStandby, messages: few, work: confirmed(1)},
+	{choice: "Publish 1,000 per commit, synchronous standby", install: withStandby, messages: many, work: confirmed(1000)},
 
-	{
-		choice: "**Acknowledge** each message, `FlushSize: 1`", reference: true, messages: few, work: drained(subscriber.Config{FlushSize: 1}),
-		risk: "Nothing is lost. A subscriber's crash repeats at most one handler call per worker.",
-	},
-	{choice: "`FlushSize: 1` with `AsyncAck`", messages: few, work: drained(subscriber.Config{FlushSize: 1, AsyncAck: true}), risk: asyncRisk},
-	{choice: "Acknowledge in batches, the default", messages: many, work: drained(subscriber.Config{}), risk: batchedRisk},
-	{choice: "Batches with `AsyncAck`", messages: many, work: drained(subscriber.Config{AsyncAck: true}), risk: asyncRisk},
-	{choice: "Batches, `UNLOGGED` install", install: unlogged, messages: many, work: drained(subscriber.Config{}), risk: unloggedRisk},
-	{
-		choice: "Batches, synchronous standby", install: withStandby, messages: many, work: drained(subscriber.Config{}),
-		risk: "As the default. A failover loses nothing, and repeats no message whose acknowledgement was confirmed.",
-	},
+	{choice: "**Acknowledge** each message, `FlushSize: 1`", reference: true, messages: few, work: drained(subscriber.Config{FlushSize: 1})},
+	{choice: "`FlushSize: 1` with `AsyncAck`", messages: few, work: drained(subscriber.Config{FlushSize: 1, AsyncAck: true})},
+	{choice: "Acknowledge in batches, the default", messages: many, work: drained(subscriber.Config{})},
+	{choice: "Batches with `AsyncAck`", messages: many, work: drained(subscriber.Config{AsyncAck: true})},
+	{choice: "Batches, `UNLOGGED` install", install: unlogged, messages: many, work: drained(subscriber.Config{})},
+	{choice: "Batches, synchronous standby", install: withStandby, messages: many, work: drained(subscriber.Config{})},
 }
 
 const storedIDs = "SELECT id FROM postern.messages"

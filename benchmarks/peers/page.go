@@ -12,7 +12,7 @@ import (
 // page renders the measured workloads as Markdown.
 func page(chosen []workload, all results) string {
 	var machines, missing, wins, parts []string
-	table := [][]string{{"Workload", "Postern", "Compared with", "Its figure", "Ratio", "Target"}}
+	table := [][]string{{"Workload", "Postern", "Compared with", "Its figure", "Ratio"}}
 	for _, w := range chosen {
 		r, measured := all[w.name]
 		if !measured {
@@ -60,33 +60,17 @@ func (r row) lines(got result) [][]string {
 	first := []string{r.title + ", " + string(r.metric), own.String()}
 	var lines [][]string
 	for _, c := range r.beside {
-		ratio, target := r.ratio(got, c), ""
-		switch {
-		case math.IsNaN(ratio):
+		ratio := r.ratio(got, c)
+		if math.IsNaN(ratio) {
 			continue
-		case c.target > 0 && r.isTime():
-			target = judged(fmt.Sprintf("under %g ×", c.target), ratio < c.target)
-		case c.target > 0:
-			target = judged(fmt.Sprintf("%g ×", c.target), ratio >= c.target)
 		}
-		lines = append(lines, append(first, c.label, got.samples(c.series, r.metric).String(), fmt.Sprintf("%.2f ×", ratio), target))
+		lines = append(lines, append(first, c.label, got.samples(c.series, r.metric).String(), fmt.Sprintf("%.2f ×", ratio)))
 		first = []string{"", ""}
 	}
 	if lines == nil {
-		target := ""
-		if r.under > 0 && len(own) > 0 {
-			target = judged(fmt.Sprintf("under %g", r.under), slices.Max(own) < r.under)
-		}
-		lines = append(lines, append(first, "", "", "", target))
+		lines = append(lines, append(first, "", "", ""))
 	}
 	return lines
-}
-
-func judged(target string, met bool) string {
-	if met {
-		return target + ": met"
-	}
-	return target + ": **missed**"
 }
 
 func (r row) peersWins(got result) []string {
@@ -103,8 +87,7 @@ func (r row) peersWins(got result) []string {
 	return wins
 }
 
-// soakReport has a column per minute. Autovacuum visits once a minute, so sizes
-// are given two minutes to rise.
+// soakReport has a column per minute, which is how often autovacuum visits.
 func soakReport(title string, f figures) string {
 	const minutes = 5
 	byMinute := func(m metric) (values []float64) {
@@ -121,24 +104,22 @@ func soakReport(title string, f figures) string {
 	for _, seconds := range byMinute(elapsed) {
 		heading = append(heading, fmt.Sprintf("%.0f s", seconds))
 	}
-	table := [][]string{append(heading, "Target")}
-	line := func(label string, values []float64, target string) {
+	table := [][]string{heading}
+	line := func(label string, values []float64) {
 		cells := []string{label}
 		for _, v := range values {
 			cells = append(cells, rig.Figure(v))
 		}
-		table = append(table, append(cells, target))
+		table = append(table, cells)
 	}
 	for _, m := range []metric{tableSize, indexSize} {
-		sizes := byMinute(m)
-		line(string(m), sizes, judged("under 10% growth in the last two minutes", sizes[minutes-1] < 1.1*sizes[minutes-3]))
+		line(string(m), byMinute(m))
 	}
-	p99 := byMinute(p99Latency)
-	line("ms p99, median stretch", p99, judged("the last minute under 1.25 × the first", p99[minutes-1] < 1.25*p99[0]))
+	line("ms p99, median stretch", byMinute(p99Latency))
 	var worst []float64
 	for minute := range slices.Chunk(f[p99Latency], soakStretches/minutes) {
 		worst = append(worst, slices.Max(minute))
 	}
-	line("ms p99, worst stretch", worst, "")
+	line("ms p99, worst stretch", worst)
 	return fmt.Sprintf("%s: %s messages/s of a peak of %s.\n\n%s", title, f[rate], f[peakRate], rig.Table(table))
 }

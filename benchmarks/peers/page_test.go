@@ -10,7 +10,7 @@ import (
 	"github.com/postern-outbox/postern/benchmarks/internal/rig"
 )
 
-func TestPageJudgesTargetsAndNamesPeersWins(t *testing.T) {
+func TestPageGivesRatiosAndNamesPeersWins(t *testing.T) {
 	text := page(workloads(), results{
 		"drain": {Series: map[string]figures{
 			"drain":                  {rate: {90, 100, 300}},
@@ -23,10 +23,10 @@ func TestPageJudgesTargetsAndNamesPeersWins(t *testing.T) {
 			"latency, River": {medianLatency: {2}, p99Latency: {4}},
 		}},
 	})
-	require.Contains(t, text, "| 100 (90.0–300) | River | 20.0 | 5.00 × | 5 ×: met |")
-	require.Contains(t, text, "| 0.80 × | 1.5 ×: **missed** |")
-	require.Contains(t, text, "| 0.50 × | under 1 ×: met |")
-	require.Contains(t, text, "| 2.00 × | under 1 ×: **missed** |")
+	require.Contains(t, text, "| 100 (90.0–300) | River | 20.0 | 5.00 × |\n")
+	require.Contains(t, text, "| 0.80 × |\n")
+	require.Contains(t, text, "| 0.50 × |\n")
+	require.Contains(t, text, "| 2.00 × |\n")
 	require.Contains(t, text, `Where a peer wins:
 
 - Drain 200,000 messages, messages/s: Watermill, queue schema is 1.25 times as fast.
@@ -35,16 +35,16 @@ func TestPageJudgesTargetsAndNamesPeersWins(t *testing.T) {
 Not measured: `+"`keys`")
 }
 
-func TestSoakThatKeepsGrowingMisses(t *testing.T) {
+func TestSoakReportHasAColumnPerMinute(t *testing.T) {
 	var rising rig.Samples
 	for i := range soakStretches {
 		rising = append(rising, float64(5*(i+1)))
 	}
 	level := slices.Repeat(rig.Samples{7}, soakStretches)
 	text := soakReport("Soak", figures{elapsed: rising, tableSize: level, indexSize: rising, p99Latency: rising})
-	require.Regexp(t, `MiB of tables .*: met`, text)
-	require.Regexp(t, `MiB of indexes .*\*\*missed`, text)
-	require.Regexp(t, `median stretch .*\*\*missed`, text)
+	require.Contains(t, text, "| Up to | 60 s | 120 s | 180 s | 240 s | 300 s |\n")
+	require.Contains(t, text, "| MiB of indexes | 60.0 | 120 | 180 | 240 | 300 |\n")
+	require.Contains(t, text, "| ms p99, median stretch | 32.5 | 92.5 |")
 }
 
 func TestKeptResultsDraw(t *testing.T) {

@@ -39,15 +39,11 @@ type row struct {
 	metric  metric
 	postern *series
 	beside  []comparison
-	// under is a target for the figure itself.
-	under float64
 }
 
 type comparison struct {
 	label  string
 	series *series
-	// target is the least ratio of Postern's rate to this one, or for a time the ratio to stay under. Zero is none.
-	target float64
 }
 
 func ours(name string, measure func(context.Context, *lab) (figures, error)) *series {
@@ -79,32 +75,32 @@ func workloads() []workload {
 		woken        = ours("latency", latency{postern{}}.measure)
 		riverWoken   = rival("latency, River", latency{river{}}.measure)
 	)
-	ratio := func(title string, m metric, s *series, label string, base *series, target float64) row {
-		return row{title: title, metric: m, postern: s, beside: []comparison{{label, base, target}}}
+	ratio := func(title string, m metric, s *series, label string, base *series) row {
+		return row{title: title, metric: m, postern: s, beside: []comparison{{label, base}}}
 	}
 	beside := func(title string, kind neighbourhood, keys int, base *series) row {
 		s := ours("drain, "+string(kind), drain{system: postern{}, keys: keys, beside: kind}.measure)
-		return ratio(title, steadyRate, s, "without them", base, 0.8)
+		return ratio(title, steadyRate, s, "without them", base)
 	}
 	return []workload{
 		{name: "drain", title: "Drain 200,000 messages with an empty handler", rows: []row{
 			{title: "Drain 200,000 messages", metric: rate, postern: drained, beside: []comparison{
-				{riverLabel, rival("drain, River", drain{system: river{}}.measure), 5},
-				{queueLabel, rival("drain, Watermill queue", drain{system: queueSchema}.measure), 1.5},
-				{offsetsLabel, rival("drain, Watermill offsets", drain{system: offsetsSchema}.measure), 1.5},
-				{"bare SQL loop", bound("drain, bare SQL", drain{system: bareSQL{}}.measure), 0},
+				{riverLabel, rival("drain, River", drain{system: river{}}.measure)},
+				{queueLabel, rival("drain, Watermill queue", drain{system: queueSchema}.measure)},
+				{offsetsLabel, rival("drain, Watermill offsets", drain{system: offsetsSchema}.measure)},
+				{"bare SQL loop", bound("drain, bare SQL", drain{system: bareSQL{}}.measure)},
 			}},
 		}},
 		{name: "keys", title: "Drain with 1, 100 and 200,000 keys", rows: []row{
-			ratio("Drain with 1 key", rate, ours("drain, 1 key", drain{system: postern{}, keys: 1}.measure), "without keys", drained, 0.5),
-			ratio("Drain with 100 keys", rate, drainedKeyed, "without keys", drained, 0.5),
-			ratio("Drain with 200,000 keys", rate, ours("drain, 200,000 keys", drain{system: postern{}, keys: backlog}.measure), "without keys", drained, 0.5),
+			ratio("Drain with 1 key", rate, ours("drain, 1 key", drain{system: postern{}, keys: 1}.measure), "without keys", drained),
+			ratio("Drain with 100 keys", rate, drainedKeyed, "without keys", drained),
+			ratio("Drain with 200,000 keys", rate, ours("drain, 200,000 keys", drain{system: postern{}, keys: backlog}.measure), "without keys", drained),
 		}},
 		{name: "snapshot", title: "Drain while another transaction holds an old snapshot", rows: []row{
 			ratio("Drain under an old snapshot", rate,
-				ours("drain, old snapshot", drain{system: postern{}, oldSnapshot: true}.measure), "no snapshot", drained, 0.8),
+				ours("drain, old snapshot", drain{system: postern{}, oldSnapshot: true}.measure), "no snapshot", drained),
 			ratio("Drain under an old snapshot, 100 keys", rate,
-				ours("drain, old snapshot, 100 keys", drain{system: postern{}, oldSnapshot: true, keys: 100}.measure), "no snapshot", drainedKeyed, 0.5),
+				ours("drain, old snapshot, 100 keys", drain{system: postern{}, oldSnapshot: true, keys: 100}.measure), "no snapshot", drainedKeyed),
 		}},
 		{name: "neighbours", title: "Drain beside 1,000,000 rows that cannot be delivered", rows: []row{
 			beside("Drain beside 1,000,000 scheduled rows", scheduled, 0, drained),
@@ -113,36 +109,36 @@ func workloads() []workload {
 		}},
 		{name: "relay", title: "Relay 200,000 messages into JetStream", rows: []row{
 			{title: "Relay 200,000 into JetStream", metric: rate, postern: relayed, beside: []comparison{
-				{riverLabel, rival("relay, River", relayHandler{river{}}.measure), 2.5},
-				{queueLabel, rival("relay, Watermill queue", relayHandler{queueSchema}.measure), 2.5},
-				{"JetStream with no database", bound("relay, JetStream alone", jetStreamAlone), 0.5},
+				{riverLabel, rival("relay, River", relayHandler{river{}}.measure)},
+				{queueLabel, rival("relay, Watermill queue", relayHandler{queueSchema}.measure)},
+				{"JetStream with no database", bound("relay, JetStream alone", jetStreamAlone)},
 			}},
 		}},
 		{name: "relay-keys", title: "Relay with 1,000 keys", rows: []row{
-			ratio("Relay with 1,000 keys", rate, relayProcess{messages: backlog, keys: 1000}.series("relay, 1,000 keys"), "without keys", relayed, 0.5),
+			ratio("Relay with 1,000 keys", rate, relayProcess{messages: backlog, keys: 1000}.series("relay, 1,000 keys"), "without keys", relayed),
 		}},
 		{name: "backlog", title: "Relay ten times the backlog, and the relay's memory", rows: []row{
-			ratio("Relay 2,000,000", rate, relayedMore, "200,000", relayed, 0.8),
-			{title: "Relay 200,000", metric: peakMemory, postern: relayed, under: 150},
-			{title: "Relay 2,000,000", metric: peakMemory, postern: relayedMore, under: 150},
+			ratio("Relay 2,000,000", rate, relayedMore, "200,000", relayed),
+			{title: "Relay 200,000", metric: peakMemory, postern: relayed},
+			{title: "Relay 2,000,000", metric: peakMemory, postern: relayedMore},
 		}},
 		{name: "publish", title: "Publish 200,000 messages in batches", rows: []row{
 			{title: "Publish in batches", metric: rate, postern: ours("publish", batchPublish{postern{}}.measure), beside: []comparison{
-				{"River, InsertManyFast", rival("publish, River InsertManyFast", batchPublish{river{}}.measure), 1.5},
-				{queueLabel, rival("publish, Watermill queue", batchPublish{queueSchema}.measure), 0},
+				{"River, InsertManyFast", rival("publish, River InsertManyFast", batchPublish{river{}}.measure)},
+				{queueLabel, rival("publish, Watermill queue", batchPublish{queueSchema}.measure)},
 			}},
 		}},
 		{name: "writers", title: "32 writers commit a business row and a message each time", rows: []row{
 			{title: "32 writers, a row and a message per commit", metric: rate, postern: ours("writers", writers{postern{}}.measure), beside: []comparison{
-				{"wake-ups off", ours("writers, wake never", writers{postern{wake: outbox.WakeNever}}.measure), 0.8},
-				{"wake-ups always", ours("writers, wake always", writers{postern{wake: outbox.WakeAlways}}.measure), 0},
-				{riverLabel, rival("writers, River", writers{river{}}.measure), 0},
-				{queueLabel, rival("writers, Watermill queue", writers{queueSchema}.measure), 0},
+				{"wake-ups off", ours("writers, wake never", writers{postern{wake: outbox.WakeNever}}.measure)},
+				{"wake-ups always", ours("writers, wake always", writers{postern{wake: outbox.WakeAlways}}.measure)},
+				{riverLabel, rival("writers, River", writers{river{}}.measure)},
+				{queueLabel, rival("writers, Watermill queue", writers{queueSchema}.measure)},
 			}},
 		}},
 		{name: "latency", title: "Publish to handler on an idle queue", rows: []row{
-			ratio("Publish to handler, idle queue", medianLatency, woken, riverLabel, riverWoken, 1),
-			ratio("Publish to handler, idle queue", p99Latency, woken, riverLabel, riverWoken, 1),
+			ratio("Publish to handler, idle queue", medianLatency, woken, riverLabel, riverWoken),
+			ratio("Publish to handler, idle queue", p99Latency, woken, riverLabel, riverWoken),
 		}},
 		{name: "soak", title: "Five minutes at half the peak rate, autovacuum's default cost delay",
 			soak: &series{name: "default cost delay", once: true, measure: soak{}.measure}},
