@@ -40,7 +40,7 @@ While a database or destination is down, its route waits, says why, and spends
 no attempts. Any number of relays may share a source. On SIGTERM the relay
 finishes the writes in flight and hands the rest back.
 
-A sink's settings are the parameters of its URL: see docs/relay.md.`,
+A sink's settings are the parameters of its URL: see docs/sinks.md.`,
 		Example: `  postern relay --from orders --to 'nats://localhost:4222/ORDERS?create=true'
   postern relay --from orders --to https://example.com/hooks/orders --drain
   postern relay --from 'nats://localhost:4222/ORDERS?consumer=archive' --to file:///var/lib/orders
