@@ -6,13 +6,21 @@ default:
 test *flags:
     go test -timeout 30m {{ flags }} ./...
 
-# Run go vet and golangci-lint on every module.
+# Run go vet and golangci-lint on every module, and Biome on the dashboard's script.
 lint:
     #!/bin/sh
     set -eu
     for module in $(find . -name go.mod -exec dirname {} \;); do
-        (cd "$module" && go vet ./... && golangci-lint run --allow-serial-runners ./...)
+        (cd "$module" && go vet -tags compat ./... && golangci-lint run --allow-serial-runners ./...)
     done
+    biome lint --error-on-warnings broker/dashboard/static/*.js
+
+# Hold this tree to the releases: their interfaces, their data and a rolling upgrade. It needs the git history.
+[positional-arguments]
+compat *flags:
+    #!/usr/bin/env bash
+    set -euo pipefail
+    go test -tags compat -count=1 -timeout 20m -parallel 4 -v ./test/compat "$@" | grep --line-buffered -Ev '^=== (RUN|PAUSE|CONT)'
 
 # Rewrite migrations/manifest.tsv after a change to the SQL.
 generate:
