@@ -69,7 +69,9 @@ func nullable(column []string) []pgtype.Text {
 	return texts
 }
 
-// literals is for database/sql, where only a string carries an array through every driver.
+// literals is for database/sql, where only a string carries an array through every
+// driver, lib/pq included. pgtype could write these literals, but takes several
+// times the CPU and memory: see BenchmarkEncoding.
 func (b *batch) literals() []any {
 	return []any{
 		textLiteral(b.queues), textLiteral(b.ids), byteaLiteral(b.payloads),

@@ -4,6 +4,7 @@ import "strings"
 
 // jsonEscapes holds the escapes with which PostgreSQL prints jsonb. encoding/json
 // has more, and would measure headers differently from the SQL function publish.
+// One of them, \u2028, is also refused by a SQL_ASCII database.
 var jsonEscapes = func() (escapes [256]string) {
 	const hex = "0123456789abcdef"
 	for c := range byte(' ') {
