@@ -65,7 +65,7 @@ func findBinaries(ctx context.Context, logger *slog.Logger) (binaries, error) {
 	if err != nil {
 		return binaries{}, notInstalled(err)
 	}
-	return downloaded(ctx, owner, mavenCentral, filepath.Join(cache, "postern"), logger)
+	return downloaded(ctx, owner, source{mavenCentral, checksums[platform()]}, filepath.Join(cache, "postern"), logger)
 }
 
 // installations lists the folders that may hold a server, best first.

@@ -32,14 +32,34 @@ const (
 	downloadLimit   = 256 << 20
 )
 
-// downloaded returns the binaries in cache, fetching them from repository the first time.
-func downloaded(ctx context.Context, owner account, repository, cache string, logger *slog.Logger) (binaries, error) {
+// checksums holds the SHA-256 of each platform's jar of downloadVersion, so that the
+// server which has the jar cannot vouch for it too. They were taken from the pins in
+// pkg/pgtest/checksum.go of github.com/reliant-labs/reliant at 83bda3c, and each
+// agrees with the pin of a second public project.
+var checksums = map[string]string{
+	"darwin-amd64":         "cb68c57232945f5e74db946e6077d70cec56bfed35959b21acc750cc80ca0977",
+	"darwin-arm64v8":       "a18ec9ec6a905e04f5a08a8f7870bddadd635feb54dee332a3daf80fada3cb1a",
+	"linux-amd64":          "1974c3a59c3ae010e9818e81637e425aad94eaac26e4ef533b42e081fe7ca345",
+	"linux-amd64-alpine":   "510fd314da39f1eeccef774a92428474168fedf55403342548e2adeaed66b483",
+	"linux-arm64v8":        "1fb555a6602c13a113ab1f0cc9224d599948e85e51ac5f001393605505eaf78e",
+	"linux-arm64v8-alpine": "e8204cd252eced653bacf680f7f0f3db2d71fb87186ffeaa97dddb4c9b9697d6",
+	"windows-amd64":        "e1e2bb484f775c0b70fbde39c69451a7a4925629a85d622f557fe6f60de37ba1",
+}
+
+// source is where the jar comes from, and the checksum that it must have.
+type source struct{ repository, checksum string }
+
+// downloaded returns the binaries in cache, fetching them the first time.
+func downloaded(ctx context.Context, owner account, from source, cache string, logger *slog.Logger) (binaries, error) {
 	dir := filepath.Join(cache, "postgresql-"+downloadVersion+"-"+platform())
 	if !exists(dir) {
+		if from.checksum == "" {
+			return binaries{}, notInstalled(fmt.Errorf("no build for %s has a pinned checksum", platform()))
+		}
 		if logger != nil {
 			logger.Info("PostgreSQL is not installed; downloading it once", "version", downloadVersion, "into", dir)
 		}
-		if err := download(ctx, repository+jarPath(), dir); err != nil {
+		if err := download(ctx, from.repository+jarPath(), from.checksum, dir); err != nil {
 			return binaries{}, notInstalled(err)
 		}
 	}
@@ -66,19 +86,15 @@ func jarPath() string {
 }
 
 // download fills dir by one rename, so a folder that exists is complete.
-func download(ctx context.Context, jarURL, dir string) error {
+func download(ctx context.Context, jarURL, checksum, dir string) error {
 	ctx, cancel := context.WithTimeout(ctx, downloadTimeout)
 	defer cancel()
-	want, err := fetch(ctx, jarURL+".sha256")
-	if err != nil {
-		return err
-	}
 	jar, err := fetch(ctx, jarURL)
 	if err != nil {
 		return err
 	}
-	if sum := sha256.Sum256(jar); !bytes.HasPrefix(want, []byte(hex.EncodeToString(sum[:]))) {
-		return fmt.Errorf("%s does not match its checksum", jarURL)
+	if sum := sha256.Sum256(jar); hex.EncodeToString(sum[:]) != checksum {
+		return fmt.Errorf("%s does not match its pinned checksum", jarURL)
 	}
 	if err := os.MkdirAll(filepath.Dir(dir), 0o755); err != nil {
 		return err

@@ -39,11 +39,13 @@ func packJar(t *testing.T, scripts map[string]string) []byte {
 	return jar.Bytes()
 }
 
-// serveJar serves jar with the checksum of summed.
-func serveJar(t *testing.T, jar, summed []byte) *httptest.Server {
+func checksum(jar []byte) string { return fmt.Sprintf("%x", sha256.Sum256(jar)) }
+
+// serveJar serves jar, and vouches for it as a Maven repository does.
+func serveJar(t *testing.T, jar []byte) *httptest.Server {
 	mux := http.NewServeMux()
 	mux.HandleFunc(jarPath(), func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(jar) })
-	mux.HandleFunc(jarPath()+".sha256", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintf(w, "%x", sha256.Sum256(summed)) })
+	mux.HandleFunc(jarPath()+".sha256", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, checksum(jar)) })
 	repository := httptest.NewServer(mux)
 	t.Cleanup(repository.Close)
 	return repository
@@ -65,13 +67,13 @@ func TestDownloadHappensOnceAndRuns(t *testing.T) {
 		scripts["./bin/"+program] = fmt.Sprintf("#!/bin/sh\nexec '%s' \"$@\"\n", installed.path(program))
 	}
 	jar := packJar(t, scripts)
-	repository := serveJar(t, jar, jar)
+	repository := serveJar(t, jar)
 	owner, cache := reachableDir(t)
 
-	first, err := downloaded(t.Context(), owner, repository.URL, cache, nil)
+	first, err := downloaded(t.Context(), owner, source{repository.URL, checksum(jar)}, cache, nil)
 	require.NoError(t, err)
 	repository.Close()
-	second, err := downloaded(t.Context(), owner, repository.URL, cache, nil)
+	second, err := downloaded(t.Context(), owner, source{repository.URL, checksum(jar)}, cache, nil)
 	require.NoError(t, err)
 	require.Equal(t, first, second)
 
@@ -84,13 +86,14 @@ func TestDownloadHappensOnceAndRuns(t *testing.T) {
 func TestFailedDownloadLeavesNothingAndSaysHowToInstall(t *testing.T) {
 	t.Parallel()
 	good, escaping := packJar(t, nil), packJar(t, map[string]string{"../outside": "x"})
-	for want, repository := range map[string]string{
-		"404":      serveJar(t, good, good).URL + "/elsewhere",
-		"checksum": serveJar(t, good[:len(good)/2], good).URL,
-		"escapes":  serveJar(t, escaping, escaping).URL,
+	for want, from := range map[string]source{
+		"404":                   {serveJar(t, good).URL + "/elsewhere", checksum(good)},
+		"does not match":        {serveJar(t, packJar(t, map[string]string{"swapped": "x"})).URL, checksum(good)},
+		"has a pinned checksum": {serveJar(t, good).URL, ""},
+		"escapes":               {serveJar(t, escaping).URL, checksum(escaping)},
 	} {
 		owner, cache := reachableDir(t)
-		_, err := downloaded(t.Context(), owner, repository, cache, nil)
+		_, err := downloaded(t.Context(), owner, from, cache, nil)
 		require.ErrorContains(t, err, want)
 		require.ErrorContains(t, err, installCommand())
 		left, err := os.ReadDir(cache)
