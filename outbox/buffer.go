@@ -35,8 +35,12 @@ var ErrClosed = errors.New("outbox: the buffer is closed")
 // until its [Confirmation] succeeds.
 //
 // One statement runs at a time, which keeps messages in the order in which they
-// were accepted. What arrives meanwhile makes up the next, so a lone message does
-// not wait. A failed statement is not retried, and later ones go on.
+// were accepted. What arrives meanwhile makes up the next, so a single message does
+// not wait.
+//
+// A failed statement is not retried. So that nothing overtakes its messages, the
+// later ones of their keys fail too, until the failed ones are published again, in
+// order and under the same ids, or 30 s have passed. Other messages go on.
 type Buffer struct {
 	publisher *Publisher
 	cfg       BufferConfig
@@ -46,21 +50,26 @@ type Buffer struct {
 	abort                   context.CancelFunc
 	stopped                 chan struct{}
 
-	mu       sync.Mutex
-	changed  sync.Cond // waiting or closed
-	waiting  []*group
-	closed   bool
+	// These belong to run until stopped is closed.
+	gaps     gaps
 	failed   int
 	firstErr error
+
+	mu      sync.Mutex
+	changed sync.Cond // waiting or closed
+	waiting []*group
+	closed  bool
 }
 
 // group is the messages of one statement. Its result is set before done closes.
 type group struct {
 	msgs     []Message
 	bytes    int64
+	accepted time.Time // of the first message
 	done     chan struct{}
 	receipts []Receipt
 	err      error
+	refused  map[int]error // the messages that were left out of the statement
 }
 
 // Confirmation is the future result of publishing one message through a [Buffer].
@@ -134,7 +143,7 @@ func (b *Buffer) Publish(ctx context.Context, m Message) (*Confirmation, error) 
 		return nil, ErrClosed
 	}
 	if n := len(b.waiting); n == 0 || len(b.waiting[n-1].msgs) == b.cfg.BatchSize {
-		b.waiting = append(b.waiting, &group{done: make(chan struct{})})
+		b.waiting = append(b.waiting, &group{accepted: time.Now(), done: make(chan struct{})})
 		b.changed.Signal()
 	}
 	g := b.waiting[len(b.waiting)-1]
@@ -161,21 +170,39 @@ func (b *Buffer) release(messages int, size int64) {
 func (b *Buffer) run(ctx context.Context) {
 	defer close(b.stopped)
 	for g := b.next(); g != nil; g = b.next() {
-		columns := newBatch(len(g.msgs))
-		for i := range g.msgs {
-			columns.set(i, &g.msgs[i])
-		}
-		sendCtx, cancel := context.WithTimeout(ctx, b.cfg.Timeout)
-		g.receipts, g.err = b.send(sendCtx, columns)
-		cancel()
-		if g.err != nil {
-			b.mu.Lock()
-			b.failed, b.firstErr = b.failed+len(g.msgs), cmp.Or(b.firstErr, g.err)
-			b.mu.Unlock()
-		}
+		b.publish(ctx, g)
 		b.release(len(g.msgs), g.bytes)
 		g.msgs = nil // a kept confirmation must not keep the payloads
 		close(g.done)
+	}
+}
+
+// publish sends a group's statement and sets its result.
+func (b *Buffer) publish(ctx context.Context, g *group) {
+	var msgs []Message
+	msgs, g.refused = b.gaps.admit(g.msgs, g.accepted)
+	b.failed += len(g.refused)
+	if len(msgs) == 0 {
+		return
+	}
+	columns := newBatch(len(msgs))
+	for i := range msgs {
+		columns.set(i, &msgs[i])
+	}
+	ctx, cancel := context.WithTimeout(ctx, b.cfg.Timeout)
+	defer cancel()
+	g.receipts, g.err = b.send(ctx, columns)
+	b.gaps.settle(msgs, g.err, time.Now())
+	if g.err != nil {
+		b.failed, b.firstErr = b.failed+len(msgs), cmp.Or(b.firstErr, g.err)
+	} else if len(g.refused) > 0 {
+		sent := g.receipts
+		g.receipts = make([]Receipt, len(g.msgs))
+		for i := range g.receipts {
+			if g.refused[i] == nil {
+				g.receipts[i], sent = sent[0], sent[1:]
+			}
+		}
 	}
 }
 
@@ -230,8 +257,8 @@ func (c *Confirmation) Wait(ctx context.Context) (Receipt, error) {
 	default:
 		return Receipt{ID: c.id}, fmt.Errorf("outbox: wait for the confirmation: %w", ctx.Err())
 	}
-	if c.group.err != nil {
-		return Receipt{ID: c.id}, c.group.err
+	if err := cmp.Or(c.group.refused[c.index], c.group.err); err != nil {
+		return Receipt{ID: c.id}, err
 	}
 	return c.group.receipts[c.index], nil
 }
