@@ -5,6 +5,7 @@ import (
 	"strconv"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/jackc/pgx/v5/pgtype"
 )
@@ -16,6 +17,8 @@ type batch struct {
 	payloads    [][]byte
 	// An empty element is unset.
 	keys, subjects, headers, delays, deliverAts, dedupKeys []string
+	// beyondASCII is whether any text depends on an encoding.
+	beyondASCII bool
 }
 
 func newBatch(n int) *batch {
@@ -32,8 +35,10 @@ func (b *batch) set(i int, m *Message) {
 			*column = make([]string, len(b.ids))
 		}
 		(*column)[i] = value
+		b.beyondASCII = b.beyondASCII || !isASCII(value)
 	}
 	b.queues[i], b.ids[i], b.payloads[i] = m.Queue, m.ID, m.Payload
+	b.beyondASCII = b.beyondASCII || !isASCII(m.Queue) || !isASCII(m.ID)
 	if m.Payload == nil {
 		b.payloads[i] = []byte{}
 	}
@@ -50,8 +55,20 @@ func (b *batch) set(i int, m *Message) {
 	}
 }
 
+func isASCII(s string) bool {
+	for i := range len(s) {
+		if s[i] >= utf8.RuneSelf {
+			return false
+		}
+	}
+	return true
+}
+
 // arguments is for pgx, and uses only types that it can encode in every query mode.
 func (b *batch) arguments() []any {
+	if b.beyondASCII {
+		return b.withText(utf8Literal, b.payloads)
+	}
 	return []any{
 		b.queues, b.ids, b.payloads, nullable(b.keys), nullable(b.subjects), nullable(b.headers),
 		textLiteral(b.delays), textLiteral(b.deliverAts), nullable(b.dedupKeys),
@@ -73,11 +90,26 @@ func nullable(column []string) []pgtype.Text {
 // driver, lib/pq included. pgtype could write these literals, but takes several
 // times the CPU and memory: see BenchmarkEncoding.
 func (b *batch) literals() []any {
-	return []any{
-		textLiteral(b.queues), textLiteral(b.ids), byteaLiteral(b.payloads),
-		textLiteral(b.keys), textLiteral(b.subjects), textLiteral(b.headers),
-		textLiteral(b.delays), textLiteral(b.deliverAts), textLiteral(b.dedupKeys),
+	if b.beyondASCII {
+		return b.withText(utf8Literal, byteaLiteral(b.payloads))
 	}
+	return b.withText(textLiteral, byteaLiteral(b.payloads))
+}
+
+// withText returns the arguments, with the columns that hold the user's text as encode writes them.
+func (b *batch) withText(encode func([]string) any, payloads any) []any {
+	return []any{
+		encode(b.queues), encode(b.ids), payloads, encode(b.keys), encode(b.subjects), encode(b.headers),
+		textLiteral(b.delays), textLiteral(b.deliverAts), encode(b.dedupKeys),
+	}
+}
+
+// utf8Literal is textLiteral as bytes, for publishUTF8Statement.
+func utf8Literal(column []string) any {
+	if literal, ok := textLiteral(column).(string); ok {
+		return []byte(literal)
+	}
+	return nil
 }
 
 var escapeElement = strings.NewReplacer(`\`, `\\`, `"`, `\"`)

@@ -22,7 +22,8 @@ const (
 	NotFound CancelResult = "not_found"
 )
 
-const cancelStatement = `SELECT @schema@.cancel($1::text, $2::text)`
+// cancelStatement takes text as bytes, as publishUTF8Statement does.
+const cancelStatement = `SELECT @schema@.cancel(convert_from($1::bytea, 'UTF8'), convert_from($2::bytea, 'UTF8'))`
 
 // Cancel removes the message with this deduplication key from queue and from the
 // queues bound to it, in tx. Errors are as for [Publisher.Publish].
@@ -30,7 +31,7 @@ func (p *Publisher) Cancel(ctx context.Context, tx Querier, queue, dedupKey stri
 	if err := checkCancel(tx == nil, queue, dedupKey); err != nil {
 		return "", err
 	}
-	return p.cancelResult(tx.QueryRow(ctx, p.cancelStatement, queue, dedupKey))
+	return p.cancelResult(tx.QueryRow(ctx, p.cancelStatement, []byte(queue), []byte(dedupKey)))
 }
 
 // CancelSQL is [Publisher.Cancel] for database/sql.
@@ -38,7 +39,7 @@ func (p *Publisher) CancelSQL(ctx context.Context, tx SQLQuerier, queue, dedupKe
 	if err := checkCancel(tx == nil, queue, dedupKey); err != nil {
 		return "", err
 	}
-	return p.cancelResult(tx.QueryRowContext(ctx, p.cancelStatement, queue, dedupKey))
+	return p.cancelResult(tx.QueryRowContext(ctx, p.cancelStatement, []byte(queue), []byte(dedupKey)))
 }
 
 func checkCancel(noTransaction bool, queue, dedupKey string) error {

@@ -76,13 +76,20 @@ type Publisher struct {
 	maxPayload int
 	hooks      []Hook
 
-	publishStatement, cancelStatement string
+	publishStatement, publishUTF8Statement, cancelStatement string
 }
 
 // publishStatement takes a batch's columns. Every parameter is cast,
 // because some query modes send no types.
 const publishStatement = `SELECT array_to_string(@schema@._publish($1::text[], $2::text[], $3::bytea[],
 $4::text[], $5::text[], $6::text[], $7::bigint[], $8::timestamptz[], $9::text[], '@wake@'), ' ')`
+
+// publishUTF8Statement is for text beyond ASCII, and takes it as bytes. The server
+// would read a string in the session's client_encoding, which is the caller's to choose.
+const publishUTF8Statement = `SELECT array_to_string(@schema@._publish(
+convert_from($1::bytea, 'UTF8')::text[], convert_from($2::bytea, 'UTF8')::text[], $3::bytea[],
+convert_from($4::bytea, 'UTF8')::text[], convert_from($5::bytea, 'UTF8')::text[], convert_from($6::bytea, 'UTF8')::text[],
+$7::bigint[], $8::timestamptz[], convert_from($9::bytea, 'UTF8')::text[], '@wake@'), ' ')`
 
 // New checks cfg and does not connect.
 func New(cfg Config) (*Publisher, error) {
@@ -98,12 +105,14 @@ func New(cfg Config) (*Publisher, error) {
 	case slices.ContainsFunc(cfg.Hooks, func(h Hook) bool { return h == nil }):
 		return nil, errors.New("outbox config: one of Hooks is nil; remove it")
 	}
+	render := func(sql string) string { return name.Render(strings.Replace(sql, "@wake@", string(wake), 1)) }
 	return &Publisher{
-		schema:           name,
-		maxPayload:       cmp.Or(cfg.MaxPayloadBytes, DefaultMaxPayloadBytes),
-		hooks:            slices.Clone(cfg.Hooks),
-		publishStatement: name.Render(strings.Replace(publishStatement, "@wake@", string(wake), 1)),
-		cancelStatement:  name.Render(cancelStatement),
+		schema:               name,
+		maxPayload:           cmp.Or(cfg.MaxPayloadBytes, DefaultMaxPayloadBytes),
+		hooks:                slices.Clone(cfg.Hooks),
+		publishStatement:     render(publishStatement),
+		publishUTF8Statement: render(publishUTF8Statement),
+		cancelStatement:      render(cancelStatement),
 	}, nil
 }
 
@@ -135,14 +144,21 @@ func (p *Publisher) send(ctx context.Context, tx Querier, b *batch) ([]Receipt, 
 	if tx == nil {
 		return nil, errNoTransaction
 	}
-	return p.receipts(b, tx.QueryRow(ctx, p.publishStatement, b.arguments()...))
+	return p.receipts(b, tx.QueryRow(ctx, p.statement(b), b.arguments()...))
 }
 
 func (p *Publisher) sendSQL(ctx context.Context, tx SQLQuerier, b *batch) ([]Receipt, error) {
 	if tx == nil {
 		return nil, errNoTransaction
 	}
-	return p.receipts(b, tx.QueryRowContext(ctx, p.publishStatement, b.literals()...))
+	return p.receipts(b, tx.QueryRowContext(ctx, p.statement(b), b.literals()...))
+}
+
+func (p *Publisher) statement(b *batch) string {
+	if b.beyondASCII {
+		return p.publishUTF8Statement
+	}
+	return p.publishStatement
 }
 
 // prepare leaves msgs as they are.
@@ -214,10 +230,19 @@ func (p *Publisher) receipts(b *batch, row pgx.Row) ([]Receipt, error) {
 // failed explains a database error from either driver.
 func (p *Publisher) failed(step string, err error) error {
 	// Named here, as pgerrcode would be a module beyond those of pgx.
-	const undefinedSchema, undefinedFunction = "3F000", "42883"
-	var coded interface{ SQLState() string }
-	if errors.As(err, &coded) && (coded.SQLState() == undefinedSchema || coded.SQLState() == undefinedFunction) {
-		return fmt.Errorf("outbox: %s: schema %q is not installed; run postern migrate up: %w", step, p.schema, err)
+	const undefinedSchema, undefinedFunction, untranslatableCharacter = "3F000", "42883", "22P05"
+	if coded, ok := errors.AsType[sqlError](err); ok {
+		switch coded.SQLState() {
+		case undefinedSchema, undefinedFunction:
+			return fmt.Errorf("outbox: %s: schema %q is not installed; run postern migrate up: %w", step, p.schema, err)
+		case untranslatableCharacter:
+			return fmt.Errorf("outbox: %s: the database's encoding cannot hold a name, key or header; move that text to the payload, or use a UTF8 database: %w", step, err)
+		}
 	}
 	return fmt.Errorf("outbox: %s: %w", step, err)
+}
+
+type sqlError interface {
+	error
+	SQLState() string
 }

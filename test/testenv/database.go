@@ -72,7 +72,18 @@ func Schema(t testing.TB, pool *pgxpool.Pool) string {
 // which is dropped after the test.
 func Database(t testing.TB) string {
 	t.Helper()
-	databaseURL, drop, err := newDatabase()
+	return database(t, "")
+}
+
+// EncodedDatabase is [Database] in an encoding such as LATIN1.
+func EncodedDatabase(t testing.TB, encoding string) string {
+	t.Helper()
+	return database(t, " TEMPLATE template0 LOCALE 'C' ENCODING '"+encoding+"'")
+}
+
+func database(t testing.TB, options string) string {
+	t.Helper()
+	databaseURL, drop, err := newDatabase(options)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, drop()) })
 	return databaseURL
@@ -87,7 +98,7 @@ func ExamplePool() (pool *pgxpool.Pool, cleanup func()) {
 			log.Panicf("testenv: %v", err)
 		}
 	}
-	databaseURL, drop, err := newDatabase()
+	databaseURL, drop, err := newDatabase("")
 	must(err)
 	pool, err = connect(databaseURL)
 	must(err)
@@ -99,7 +110,7 @@ func ExamplePool() (pool *pgxpool.Pool, cleanup func()) {
 	}
 }
 
-func newDatabase() (databaseURL string, drop func() error, err error) {
+func newDatabase(options string) (databaseURL string, drop func() error, err error) {
 	shared, err := sharedURL()
 	if err != nil {
 		return "", nil, err
@@ -115,7 +126,7 @@ func newDatabase() (databaseURL string, drop func() error, err error) {
 	name := Name()
 	u.Path = name
 	drop = func() error { return execOnce(cfg.ConnConfig, "DROP DATABASE "+name+" WITH (FORCE)") }
-	return u.String(), drop, execOnce(cfg.ConnConfig, "CREATE DATABASE "+name)
+	return u.String(), drop, execOnce(cfg.ConnConfig, "CREATE DATABASE "+name+options)
 }
 
 // execOnce uses a connection of its own, so it works whatever became of the test's pool.
