@@ -11,6 +11,7 @@ require (
 	github.com/google/uuid v1.6.0 // tests that ids are valid UUIDs
 	github.com/jackc/pgerrcode v0.0.0-20220416144525-469b46aa5efa // names for SQLSTATEs
 	github.com/jackc/pgx/v5 v5.13.0 // the PostgreSQL driver
+	github.com/jackc/puddle/v2 v2.2.3 // pgx's pool, for the connections of the Kafka, RabbitMQ and Redis sinks
 	github.com/klauspost/compress v1.20.4 // fast gzip for the file and S3 sinks
 	github.com/lib/pq v1.12.3 // tests publishing through a second database/sql driver
 	github.com/minio/minio-go/v7 v7.4.1 // the S3 sink
@@ -62,7 +63,6 @@ require (
 	github.com/inconshreveable/mousetrap v1.1.0 // indirect
 	github.com/jackc/pgpassfile v1.0.0 // indirect
 	github.com/jackc/pgservicefile v0.0.0-20240606120523-5a60cdf6a761 // indirect
-	github.com/jackc/puddle/v2 v2.2.3 // indirect
 	github.com/klauspost/cpuid/v2 v2.4.0 // indirect
 	github.com/klauspost/crc32 v1.3.0 // indirect
 	github.com/kylelemons/godebug v1.1.0 // indirect

@@ -45,10 +45,8 @@ func New(config Config) (*Sink, error) {
 		config.User, config.Password = "guest", relay.NewSecret("guest", "")
 	}
 	config.VHost, config.Timeout = cmp.Or(config.VHost, "/"), cmp.Or(config.Timeout, 30*time.Second)
-	return &Sink{config: config, routingKey: routingKey, connections: connpool.Pool[*connection]{
-		Open:    func(ctx context.Context) (*connection, error) { return connect(ctx, &config) },
-		Timeout: config.Timeout,
-	}}, nil
+	open := func(ctx context.Context) (*connection, error) { return connect(ctx, &config) }
+	return &Sink{config: config, routingKey: routingKey, connections: connpool.New(open, config.Timeout)}, nil
 }
 
 // Write implements [relay.Sink].
@@ -125,9 +123,9 @@ func (s *Sink) judge(reason error) error {
 	_, fixed := s.routingKey.Fixed()
 	switch {
 	case ok && closed.Code == amqp.PreconditionFailed:
-		return ordered.Suspect(relay.Reject(err)) // Larger than max_message_size.
+		return ordered.Bisect(relay.Reject(err)) // Larger than max_message_size.
 	case ok && closed.Code == amqp.AccessRefused && strings.Contains(closed.Reason, "access to topic") && !fixed:
-		return ordered.Suspect(err) // Other messages may have better routing keys.
+		return ordered.Bisect(err) // Other messages may have better routing keys.
 	}
 	return relay.Unavailable(err)
 }

@@ -52,10 +52,8 @@ func New(config Config) (*Sink, error) {
 	if err := kgo.ValidateOpts(options...); err != nil {
 		return nil, err
 	}
-	return &Sink{topic: topic, maxBytes: config.MaxMessageBytes, clients: connpool.Pool[*client]{
-		Open:    func(ctx context.Context) (*client, error) { return connect(ctx, config) },
-		Timeout: cmp.Or(config.Timeout, 30*time.Second),
-	}}, nil
+	open := func(ctx context.Context) (*client, error) { return connect(ctx, config) }
+	return &Sink{topic: topic, maxBytes: config.MaxMessageBytes, clients: connpool.New(open, cmp.Or(config.Timeout, 30*time.Second))}, nil
 }
 
 var topicForm = regexp.MustCompile(`^[\w.-]+$`)
@@ -127,7 +125,7 @@ func (s *Sink) judge(topic string, err error) error {
 	kafkaErr, _ := errors.AsType[*kerr.Error](err)
 	switch kafkaErr {
 	case kerr.MessageTooLarge, kerr.RecordListTooLarge, kerr.InvalidRecord:
-		return ordered.Suspect(relay.Reject(err))
+		return ordered.Bisect(relay.Reject(err))
 	case kerr.UnknownTopicOrPartition, kerr.UnknownTopicID, kerr.TopicAuthorizationFailed, kerr.InvalidTopicException:
 		if _, fixed := s.topic.Fixed(); !fixed {
 			return err // Other messages may have better topics.

@@ -60,7 +60,7 @@ func New(config Config) (*Sink, error) {
 	}
 	config.Timeout = cmp.Or(config.Timeout, 30*time.Second)
 	s := &Sink{config: config, stream: stream}
-	s.clients.Open, s.clients.Timeout = s.open, config.Timeout
+	s.clients = connpool.New(s.open, config.Timeout)
 	return s, nil
 }
 

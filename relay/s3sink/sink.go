@@ -118,7 +118,7 @@ func (s *Sink) put(ctx context.Context, messages []*relay.Message) error {
 		case answer.Code == "ConditionalRequestConflict" && try < 3:
 			continue // Someone else is writing this very object.
 		case answer.Code == "EntityTooLarge", answer.StatusCode == http.StatusRequestEntityTooLarge:
-			return ordered.Suspect(relay.Reject(s.explain(err)))
+			return ordered.Bisect(relay.Reject(s.explain(err)))
 		}
 		return relay.Unavailable(s.explain(err))
 	}

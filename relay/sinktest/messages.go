@@ -82,6 +82,63 @@ func rejectedAlone(t *trial) {
 	t.expect(append(stored, again...))
 }
 
+// refusedAlone wants a plain error, which a route counts against the message
+// only while the destination takes others. Unavailable would never count, and
+// a rejection would not give the operator time.
+func refusedAlone(t *trial) {
+	if t.Refuse == nil {
+		return
+	}
+	batch := t.messages(append([]string{"a", "b", "a", ""}, slices.Repeat([]string{"b", "c", ""}, 20)...)...)
+	t.Refuse(&batch[0])
+	t.Refuse(&batch[3])
+	var stored []relay.Message
+	for i, err := range t.write(t.Context(), t.sink, batch) {
+		switch i {
+		case 0, 3:
+			if err == nil || is[*relay.RejectedError](err) || is[*relay.UnavailableError](err) || errors.Is(err, relay.ErrSkipped) {
+				t.Errorf("refused message %d got %T (%v), want a plain error", i, err, err)
+			}
+		case 2:
+			if !errors.Is(err, relay.ErrSkipped) {
+				t.Errorf("message %d, behind a refused one of its key, got %v, want ErrSkipped", i, err)
+			}
+		default:
+			if stored = append(stored, batch[i]); err != nil {
+				t.Errorf("message %d failed for its neighbour's fault: %v", i, err)
+			}
+		}
+	}
+	t.expect(stored)
+}
+
+// sharedID writes what two queues with one id give, and a stream that reuses an
+// id. Nothing else sets these messages apart.
+func sharedID(t *trial) {
+	if !t.TellsApart {
+		return
+	}
+	batch := slices.Repeat(t.messages(""), 5)
+	for i, source := range [][2]string{{"one", ""}, {"two", ""}, {"S", "S:1:10"}, {"S", "S:2:20"}, {"S", "S:3:30"}} {
+		batch[i].Origin, batch[i].Position = source[0], source[1]
+	}
+	writes := [][]relay.Message{batch[:1], batch[1:2], batch[2:4], batch[4:]}
+	if t.Deduplicates {
+		writes = slices.Repeat(writes, 2)
+	}
+	for _, write := range writes {
+		t.mustStore(t.sink, write)
+	}
+	var positions []string
+	for _, m := range t.stored() {
+		positions = append(positions, m.Position)
+	}
+	slices.Sort(positions)
+	if want := []string{"", "", "S:1:10", "S:2:20", "S:3:30"}; !slices.Equal(positions, want) {
+		t.Errorf("the stored messages have the positions %q, want %q", positions, want)
+	}
+}
+
 func redelivery(t *trial) {
 	batch := t.messages("a", "a", "")
 	t.mustStore(t.sink, batch)
@@ -94,7 +151,7 @@ func redelivery(t *trial) {
 }
 
 // hostileMessages lets the sink store or refuse each odd message. It must not
-// obey one, blame the destination for it, or let it harm its neighbours.
+// obey one, call the destination unavailable for it, or let it harm its neighbours.
 func hostileMessages(t *trial) {
 	long := strings.Repeat("x", 5000)
 	var changes []func(*relay.Message)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/postern-outbox/postern/relay"
@@ -67,6 +68,49 @@ func silentDestination(t *trial) {
 	if len(outcomes) != len(batch) || slices.ContainsFunc(outcomes, func(err error) bool { return err == nil || is[*relay.RejectedError](err) }) {
 		t.Errorf("a silent destination gave the outcomes %v", outcomes)
 	}
+}
+
+// unwritable wants a fault of the set-up found by Check, and held against no
+// message for good.
+func unwritable(t *trial) {
+	for fault, open := range t.Unwritable {
+		sink := t.own(open(t.T))
+		if sink.Check(t.Context()) == nil {
+			t.Errorf("%s: Check passed, though no write can", fault)
+		}
+		for i, err := range t.write(t.Context(), sink, t.messages("a", "a", "")) {
+			if err == nil || is[*relay.RejectedError](err) {
+				t.Errorf("%s: message %d got %T (%v), want it left to be tried again", fault, i, err, err)
+			}
+		}
+	}
+	t.expect(nil)
+}
+
+// full retries refused messages, from two sinks as two relays would. A server
+// may remember a message that it refused, and answer its retry as a repeat.
+func full(t *trial) {
+	if t.Fill == nil {
+		return
+	}
+	all := t.messages("a")
+	t.mustStore(t.sink, all)
+	makeRoom := sync.OnceFunc(t.Fill(t.T))
+	defer makeRoom()
+	batch := t.messages("a", "a", "b", "")
+	for try, sink := range []relay.Sink{t.sink, t.sink, t.own(t.Open(t.T))} {
+		for i, err := range t.write(t.Context(), sink, batch) {
+			if err == nil || is[*relay.RejectedError](err) {
+				t.Fatalf("on try %d at a full destination, message %d got %T (%v), want it left to be tried again", try+1, i, err, err)
+			}
+		}
+	}
+	makeRoom()
+	t.storeEventually(t.sink, batch)
+	if t.Deduplicates {
+		t.mustStore(t.own(t.Open(t.T)), batch)
+	}
+	t.expect(append(all, batch...))
 }
 
 // restart takes the destination from under a connected sink, and opens another

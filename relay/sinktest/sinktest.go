@@ -37,6 +37,21 @@ type Destination struct {
 	OpenAt func(t *testing.T, address string) relay.Sink
 	// Deduplicates says that a batch written twice is stored once.
 	Deduplicates bool
+
+	// The fields below are optional. Each turns a further clause on.
+
+	// Refuse changes a message, but not its ID or Key, so that the destination
+	// refuses it for a reason that an operator could mend, such as a missing right.
+	Refuse func(m *relay.Message)
+	// Fill makes the destination stop storing while it still answers, as when it
+	// is full or lacks a replica. The function that it returns undoes that.
+	Fill func(t *testing.T) (makeRoom func())
+	// Unwritable opens, for each named fault of the set-up, a sink that reaches
+	// its server and can store nothing. Check must find the fault.
+	Unwritable map[string]func(t *testing.T) relay.Sink
+	// TellsApart says that messages which share an ID are all stored, and can be
+	// told apart, if their Origin or Position differs. Read then fills in Position.
+	TellsApart bool
 }
 
 // Run runs the contract as subtests of t, one after another.
@@ -49,11 +64,15 @@ func Run(t *testing.T, d Destination) {
 		{"Bytes", bytesArriveUnchanged},
 		{"Order", orderPerKey},
 		{"Rejection", rejectedAlone},
+		{"Refusal", refusedAlone},
 		{"Redelivery", redelivery},
+		{"SharedID", sharedID},
 		{"Hostile", hostileMessages},
 		{"Concurrency", concurrentWrites},
 		{"EndedContext", endedContext},
 		{"Silence", silentDestination},
+		{"Unwritable", unwritable},
+		{"Full", full},
 		{"Restart", restart},
 	} {
 		t.Run(clause.name, func(t *testing.T) {

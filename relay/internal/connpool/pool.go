@@ -1,13 +1,16 @@
-// Package connpool lends each write a connection of its own, and closes it when
-// the write's context ends. That stops client libraries which ignore contexts,
-// and leaves nothing in their buffers to be sent late and out of order.
+// Package connpool lends each write a connection of its own from a puddle pool,
+// and closes it when the write's context ends. That stops client libraries which
+// ignore contexts, and leaves nothing in their buffers to be sent late and out
+// of order.
 package connpool
 
 import (
 	"context"
-	"errors"
+	"math"
 	"sync"
 	"time"
+
+	"github.com/jackc/puddle/v2"
 )
 
 // Conn is a connection. Close interrupts whatever is waiting on it.
@@ -16,72 +19,50 @@ type Conn interface {
 	Close()
 }
 
-// Pool holds as many connections as were ever in use at once. Set its fields
-// before the first use.
+// Pool holds as many connections as were ever in use at once.
 type Pool[C Conn] struct {
-	Open func(context.Context) (C, error)
-	// Timeout bounds each use, connecting included.
-	Timeout time.Duration
+	pool    *puddle.Pool[C]
+	timeout time.Duration
+}
 
-	mu     sync.Mutex
-	idle   []C
-	closed bool
+// New returns an empty pool. The timeout bounds each connect and each use.
+func New[C Conn](open func(context.Context) (C, error), timeout time.Duration) Pool[C] {
+	pool, _ := puddle.NewPool(&puddle.Config[C]{ // Fails only for a MaxSize below 1.
+		Constructor: func(ctx context.Context) (C, error) {
+			ctx, cancel := context.WithTimeout(ctx, timeout)
+			defer cancel()
+			return open(ctx)
+		},
+		Destructor: C.Close,
+		MaxSize:    math.MaxInt32,
+	})
+	return Pool[C]{pool, timeout}
 }
 
 // Use runs work on a connection, and keeps that for reuse if work says so. It
 // returns an error only if there is no connection to be had.
-func (p *Pool[C]) Use(ctx context.Context, work func(context.Context, C) (reuse bool)) error {
-	ctx, cancel := context.WithTimeout(ctx, p.Timeout)
-	defer cancel()
-	conn, err := p.take(ctx)
+func (p Pool[C]) Use(ctx context.Context, work func(context.Context, C) (reuse bool)) error {
+	lent, err := p.pool.Acquire(ctx)
+	for err == nil && !lent.Value().Alive() {
+		lent.Destroy()
+		lent, err = p.pool.Acquire(ctx)
+	}
 	if err != nil {
 		return err
 	}
-	closeOnce := sync.OnceFunc(conn.Close)
+	ctx, cancel := context.WithTimeout(ctx, p.timeout)
+	defer cancel()
+	closeOnce := sync.OnceFunc(lent.Value().Close)
 	stop := context.AfterFunc(ctx, closeOnce)
-	if reuse := work(ctx, conn); !stop() || !reuse || !p.keep(conn) {
-		closeOnce()
+	if reuse := work(ctx, lent.Value()); stop() && reuse {
+		lent.Release()
+		return nil
 	}
+	// Destroy would close it in the background, after the write has returned.
+	lent.Hijack()
+	closeOnce()
 	return nil
 }
 
-func (p *Pool[C]) take(ctx context.Context) (C, error) {
-	for {
-		p.mu.Lock()
-		var conn C
-		closed, n := p.closed, len(p.idle)
-		if n > 0 {
-			conn, p.idle = p.idle[n-1], p.idle[:n-1]
-		}
-		p.mu.Unlock()
-		switch {
-		case closed:
-			return conn, errors.New("the sink is closed")
-		case n == 0:
-			return p.Open(ctx)
-		case conn.Alive():
-			return conn, nil
-		}
-		conn.Close()
-	}
-}
-
-func (p *Pool[C]) keep(conn C) bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if !p.closed {
-		p.idle = append(p.idle, conn)
-	}
-	return !p.closed
-}
-
-// Close closes the idle connections now, and the others when their work ends.
-func (p *Pool[C]) Close() {
-	p.mu.Lock()
-	idle := p.idle
-	p.idle, p.closed = nil, true
-	p.mu.Unlock()
-	for _, conn := range idle {
-		conn.Close()
-	}
-}
+// Close closes every connection, and waits for those in use.
+func (p Pool[C]) Close() { p.pool.Close() }

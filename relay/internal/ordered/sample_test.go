@@ -28,7 +28,7 @@ func sampled(t *testing.T, sampler *ordered.Sampler, keys int, bad func(int) boo
 		Sampler:  sampler,
 		Send: func(_ context.Context, round []int) []error {
 			if sends++; slices.ContainsFunc(round, bad) {
-				return ordered.All(len(round), ordered.Suspect(errors.New("refused")))
+				return ordered.All(len(round), ordered.Bisect(errors.New("refused")))
 			}
 			for _, i := range round {
 				assert.Equal(t, next[i%keys], i/keys, "the order of a key")

@@ -39,14 +39,14 @@ func All(n int, err error) []error {
 	return outcomes
 }
 
-type suspectError struct{ error }
+type bisectError struct{ error }
 
-// Suspect marks the outcome of an item that may only have failed because of
-// another in its round. Suspects are sent again in halves, and an item that
+// Bisect marks the outcome of an item that may only have failed because of
+// another in its round. Such items are sent again in halves, and an item that
 // fails in a round of its own gets err.
-func Suspect(err error) error { return suspectError{err} }
+func Bisect(err error) error { return bisectError{err} }
 
-// IsUnavailable reports whether an outcome blames the destination.
+// IsUnavailable reports whether an outcome is about the destination as a whole.
 func IsUnavailable(err error) bool {
 	var unavailable *relay.UnavailableError
 	return errors.As(err, &unavailable)
@@ -113,7 +113,7 @@ func (p *progress[T]) send(ctx context.Context, pending []int) {
 			}
 			return
 		}
-		var round, suspects []int
+		var round, again []int
 		if round, pending = p.nextRound(pending); len(round) == 0 {
 			continue
 		}
@@ -126,17 +126,17 @@ func (p *progress[T]) send(ctx context.Context, pending []int) {
 				p.Sampler.stored()
 				continue
 			}
-			if suspect, ok := errors.AsType[suspectError](err); !ok {
+			if shared, ok := errors.AsType[bisectError](err); !ok {
 				p.fail(round[n], err)
 			} else if len(round) == 1 {
-				p.fail(round[n], suspect.error)
+				p.fail(round[n], shared.error)
 			} else {
-				suspects = append(suspects, round[n])
+				again = append(again, round[n])
 			}
 		}
-		suspects = p.sample(ctx, suspects)
-		p.send(ctx, suspects[:len(suspects)/2])
-		p.send(ctx, suspects[len(suspects)/2:])
+		again = p.sample(ctx, again)
+		p.send(ctx, again[:len(again)/2])
+		p.send(ctx, again[len(again)/2:])
 	}
 }
 

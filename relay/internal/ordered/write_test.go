@@ -50,7 +50,7 @@ func TestOutcomesMatchOneAtATime(t *testing.T) {
 		writer.Send = func(_ context.Context, round []*relay.Message) []error {
 			require.True(t, writer.MaxRound == 0 || len(round) <= writer.MaxRound)
 			if atomic && slices.ContainsFunc(round, bad) {
-				return ordered.All(len(round), ordered.Suspect(errBad))
+				return ordered.All(len(round), ordered.Bisect(errBad))
 			}
 			outcomes := make([]error, len(round))
 			for i, m := range round {

@@ -130,12 +130,12 @@ func (t *Table) store(ctx context.Context, db Database, rows []*Row) error {
 		err = fmt.Errorf("write to table %s: %w", t.Table, err)
 		switch {
 		case fault == BadRow:
-			return ordered.Suspect(relay.Reject(err))
+			return ordered.Bisect(relay.Reject(err))
 		case fault == RefusedRow:
-			return ordered.Suspect(err)
+			return ordered.Bisect(err)
 		case fault == Conflict && try == maxTries:
 			// Smaller transactions hold fewer locks, and one row cannot deadlock.
-			return ordered.Suspect(relay.Unavailable(err))
+			return ordered.Bisect(relay.Unavailable(err))
 		case fault == MissingTable && !t.Create:
 			return relay.Unavailable(fmt.Errorf("%w: %s", err, createHint))
 		case fault == Destination || try == maxTries:
