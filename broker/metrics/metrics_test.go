@@ -126,6 +126,21 @@ func TestStalledFollowsAPause(t *testing.T) {
 	requireLines(t, scrape(t, m), `postern_subscriber_stalled{queue="orders"} 0`)
 }
 
+func TestStalledIsOneWhileAnySubscriberOfTheQueueIs(t *testing.T) {
+	t.Parallel()
+	m, down := metrics.NewSubscribers(), errors.New("down")
+	first, second := m.Instrument(subscriber.Config{Queue: "orders"}).Hooks.Stalled, m.Instrument(subscriber.Config{Queue: "orders"}).Hooks.Stalled
+	first("orders", down)
+	first("orders", errors.New("still down"))
+	second("orders", down)
+	second("orders", nil)
+	second("orders", nil)
+	m.Instrument(subscriber.Config{Queue: "orders"})
+	requireLines(t, scrape(t, m), `postern_subscriber_stalled{queue="orders"} 1`)
+	first("orders", nil)
+	requireLines(t, scrape(t, m), `postern_subscriber_stalled{queue="orders"} 0`)
+}
+
 func TestBacklog(t *testing.T) {
 	t.Parallel()
 	o := testqueue.New(t)

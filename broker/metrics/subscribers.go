@@ -3,6 +3,7 @@
 package metrics
 
 import (
+	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -16,6 +17,10 @@ type Subscribers struct {
 	outcomes                                 *prometheus.CounterVec
 	latency, flushSize, flushTime, leaseSize *prometheus.HistogramVec
 	stalled                                  *prometheus.GaugeVec
+
+	mu sync.Mutex
+	// stalledNow counts the stalled subscribers of each queue.
+	stalledNow map[string]int
 }
 
 // NewSubscribers registers nothing.
@@ -25,6 +30,7 @@ func NewSubscribers() *Subscribers {
 	}
 	sizes := []float64{1, 4, 16, 64, 256, 1000, 4000, 10_000}
 	return &Subscribers{
+		stalledNow: map[string]int{},
 		outcomes: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "postern_deliveries_total",
 			Help: "Deliveries by stored outcome: succeeded, retried, released, dead_lettered, or lost with their lease.",
@@ -36,13 +42,14 @@ func NewSubscribers() *Subscribers {
 		leaseSize: histogram("postern_lease_size_messages", "Messages taken per lease.", sizes),
 		stalled: prometheus.NewGaugeVec(prometheus.GaugeOpts{
 			Name: "postern_subscriber_stalled",
-			Help: "1 while a database error or a handler's pause keeps a subscriber from delivering.",
+			Help: "1 while a database error or a handler's pause keeps any subscriber of the queue from delivering.",
 		}, []string{"queue"}),
 	}
 }
 
 // Instrument returns cfg with hooks that feed the collector, ahead of those that
-// cfg has. An invalid queue name is left for Subscribe to refuse.
+// cfg has. An invalid queue name is left for Subscribe to refuse. Call it once for
+// each subscriber, because the hooks remember whether theirs is stalled.
 func (s *Subscribers) Instrument(cfg subscriber.Config) subscriber.Config {
 	stalled, err := s.stalled.GetMetricWithLabelValues(cfg.Queue)
 	if err != nil {
@@ -78,8 +85,14 @@ func (s *Subscribers) Instrument(cfg subscriber.Config) subscriber.Config {
 			next.Flushed(queue, results, took)
 		}
 	}
+	var counted int // this subscriber's part of stalledNow
 	cfg.Hooks.Stalled = func(queue string, cause error) {
-		stalled.Set(oneIf(cause != nil))
+		s.mu.Lock()
+		before := counted
+		counted = int(oneIf(cause != nil))
+		s.stalledNow[cfg.Queue] += counted - before
+		stalled.Set(oneIf(s.stalledNow[cfg.Queue] > 0))
+		s.mu.Unlock()
 		if next.Stalled != nil {
 			next.Stalled(queue, cause)
 		}
