@@ -69,9 +69,11 @@ spec:
               path: /healthz
               port: http
             timeoutSeconds: 5
+          # Not /readyz, which fails while any route waits: one destination that is down
+          # would stop the rollout for all the others. Alert on postern_route_state instead.
           readinessProbe:
             httpGet:
-              path: /readyz
+              path: /healthz
               port: http
             timeoutSeconds: 5
           resources:
