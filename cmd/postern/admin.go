@@ -11,14 +11,24 @@ import (
 	"strings"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
 	"github.com/postern-outbox/postern/broker"
+	"github.com/postern-outbox/postern/internal/schema"
+	"github.com/postern-outbox/postern/internal/store/admin"
 	"github.com/postern-outbox/postern/outbox"
 )
 
+// queueArgs picks the queues' names from a command's arguments.
+type queueArgs func(args []string) []string
+
+func allQueues(args []string) []string { return args }
+
+func queueThenIDs(args []string) []string { return args[:min(len(args), 1)] }
+
 // withBroker makes the RunE of a command that administers an outbox.
-func (a *app) withBroker(run func(cmd *cobra.Command, args []string, b *broker.Broker) error) func(*cobra.Command, []string) error {
+func (a *app) withBroker(queues queueArgs, run func(cmd *cobra.Command, args []string, b *broker.Broker) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
 		pool, err := a.connectMigrated(cmd.Context())
 		if err != nil {
@@ -29,10 +39,25 @@ func (a *app) withBroker(run func(cmd *cobra.Command, args []string, b *broker.B
 		if err != nil {
 			return err
 		}
+		a.hintAtQueues(cmd, pool, queues(args))
 		if err = run(cmd, args, b); errors.Is(err, outbox.ErrInvalid) {
 			return usageError{err}
 		}
 		return err
+	}
+}
+
+// hintAtQueues warns of names that were probably not meant as queues. It leaves
+// errors to the command, which meets them too.
+func (a *app) hintAtQueues(cmd *cobra.Command, pool *pgxpool.Pool, queues []string) {
+	name, err := schema.Parse(a.schema)
+	if err != nil {
+		return
+	}
+	for _, queue := range queues {
+		if hint, _ := admin.New(pool, name).QueueHint(cmd.Context(), queue); hint != "" {
+			fmt.Fprintln(cmd.ErrOrStderr(), "postern: hint:", safeToPrint(hint))
+		}
 	}
 }
 
@@ -41,7 +66,7 @@ func (a *app) completeQueues(cmd *cobra.Command, args []string, _ string) (names
 	ctx, cancel := context.WithTimeout(cmd.Context(), 2*time.Second)
 	defer cancel()
 	cmd.SetContext(ctx)
-	list := a.withBroker(func(_ *cobra.Command, _ []string, b *broker.Broker) error {
+	list := a.withBroker(allQueues, func(_ *cobra.Command, _ []string, b *broker.Broker) error {
 		status, err := b.Status(ctx)
 		for _, q := range status.Queues {
 			names = append(names, visible(q.Queue))

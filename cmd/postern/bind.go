@@ -30,7 +30,7 @@ not chain. Without arguments, list the bindings.`,
 			return nil
 		},
 		ValidArgsFunction: a.completeQueues,
-		RunE: a.withBroker(func(cmd *cobra.Command, args []string, b *broker.Broker) error {
+		RunE: a.withBroker(allQueues, func(cmd *cobra.Command, args []string, b *broker.Broker) error {
 			if len(args) == 2 {
 				binding.From, binding.To = args[0], args[1]
 				if err := b.Bind(cmd.Context(), binding); err != nil {

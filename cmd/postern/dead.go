@@ -83,7 +83,7 @@ func newDeadRedriveCommand(a *app) *cobra.Command {
 		Long: `Put dead letters back in their queue, with the same id and a full set of attempts.
 One that holds its key goes first in that key; the others go to the back.`,
 		Example: "  postern dead redrive orders order-17\n  postern dead redrive orders --error timeout --newer-than 2h",
-		RunE: a.withBroker(func(cmd *cobra.Command, _ []string, b *broker.Broker) error {
+		RunE: a.withBroker(queueThenIDs, func(cmd *cobra.Command, _ []string, b *broker.Broker) error {
 			redriven, err := b.Redrive(cmd.Context(), filter)
 			if err == nil && redriven == 0 && filter.IDs != nil {
 				return errNoDeadLetter
@@ -107,7 +107,7 @@ func newDeadPurgeCommand(a *app) *cobra.Command {
 		Short:   "Delete dead letters",
 		Long:    "Delete dead letters for good, and free the keys that they hold. It says how many match, and asks.",
 		Example: "  postern dead purge orders order-17\n  postern dead purge --older-than 30d --yes",
-		RunE: a.withBroker(func(cmd *cobra.Command, _ []string, b *broker.Broker) error {
+		RunE: a.withBroker(queueThenIDs, func(cmd *cobra.Command, _ []string, b *broker.Broker) error {
 			if !yes {
 				counted := time.Now()
 				count, err := b.CountDead(cmd.Context(), filter)

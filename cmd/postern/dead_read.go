@@ -27,7 +27,7 @@ func newDeadListCommand(a *app) *cobra.Command {
 		Use:     "list [QUEUE [ID...]]",
 		Short:   "List dead letters, by queue and in publishing order",
 		Example: "  postern dead list\n  postern dead list orders --newer-than 1h --limit 0 --json | jq -r .error | sort | uniq -c",
-		RunE: a.withBroker(func(cmd *cobra.Command, _ []string, b *broker.Broker) (err error) {
+		RunE: a.withBroker(queueThenIDs, func(cmd *cobra.Command, _ []string, b *broker.Broker) (err error) {
 			const rowsPerFlush = 1000
 			table, listed := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0), uint(0)
 			for letter, err := range b.ListDead(cmd.Context(), filter) {
@@ -69,6 +69,7 @@ func newDeadListCommand(a *app) *cobra.Command {
 
 func newDeadShowCommand(a *app) *cobra.Command {
 	var asJSON, payloadOnly bool
+	allButID := func(args []string) []string { return args[:len(args)-1] }
 	cmd := &cobra.Command{
 		Use:               "show [QUEUE] ID",
 		Short:             "Show a dead letter with its error and payload",
@@ -76,7 +77,7 @@ func newDeadShowCommand(a *app) *cobra.Command {
 		Example:           "  postern dead show orders order-17\n  postern dead show orders order-17 --payload > payload.bin",
 		Args:              cobra.RangeArgs(1, 2),
 		ValidArgsFunction: a.completeQueues,
-		RunE: a.withBroker(func(cmd *cobra.Command, args []string, b *broker.Broker) error {
+		RunE: a.withBroker(allButID, func(cmd *cobra.Command, args []string, b *broker.Broker) error {
 			filter, out, shown := broker.DeadFilter{IDs: args[len(args)-1:]}, cmd.OutOrStdout(), 0
 			if len(args) == 2 {
 				filter.Queue = args[0]

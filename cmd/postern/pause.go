@@ -17,7 +17,7 @@ resumed. Those already leased are still handled, and publishing goes on.`,
 		Example:           "  postern pause orders",
 		Args:              cobra.ExactArgs(1),
 		ValidArgsFunction: a.completeQueues,
-		RunE: a.withBroker(func(cmd *cobra.Command, args []string, b *broker.Broker) error {
+		RunE: a.withBroker(allQueues, func(cmd *cobra.Command, args []string, b *broker.Broker) error {
 			if err := b.Pause(cmd.Context(), args[0]); err != nil {
 				return err
 			}

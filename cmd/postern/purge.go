@@ -19,7 +19,7 @@ Leased messages and dead letters stay. It says how many there are, and asks.`,
 		Example:           "  postern purge orders\n  postern purge scratch --yes",
 		Args:              cobra.ExactArgs(1),
 		ValidArgsFunction: a.completeQueues,
-		RunE: a.withBroker(func(cmd *cobra.Command, args []string, b *broker.Broker) error {
+		RunE: a.withBroker(allQueues, func(cmd *cobra.Command, args []string, b *broker.Broker) error {
 			if !yes {
 				status, err := b.Status(cmd.Context(), args[0])
 				if err != nil {

@@ -15,7 +15,7 @@ func newResumeCommand(a *app) *cobra.Command {
 		Example:           "  postern resume orders",
 		Args:              cobra.ExactArgs(1),
 		ValidArgsFunction: a.completeQueues,
-		RunE: a.withBroker(func(cmd *cobra.Command, args []string, b *broker.Broker) error {
+		RunE: a.withBroker(allQueues, func(cmd *cobra.Command, args []string, b *broker.Broker) error {
 			status, err := b.Status(cmd.Context(), args[0])
 			if err != nil {
 				return err

@@ -40,7 +40,7 @@ A long queue is sampled rather than read, and a count that is an estimate starts
 			}
 			return nil
 		},
-		RunE: a.withBroker(func(cmd *cobra.Command, queues []string, b *broker.Broker) error {
+		RunE: a.withBroker(allQueues, func(cmd *cobra.Command, queues []string, b *broker.Broker) error {
 			ctx, out := cmd.Context(), cmd.OutOrStdout()
 			for first := true; ; first = false {
 				status, err := b.Status(ctx, queues...)

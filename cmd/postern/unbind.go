@@ -18,7 +18,7 @@ func newUnbindCommand(a *app) *cobra.Command {
 		Example:           "  postern unbind orders billing --subject 'order.*.paid'",
 		Args:              cobra.ExactArgs(2),
 		ValidArgsFunction: a.completeQueues,
-		RunE: a.withBroker(func(cmd *cobra.Command, args []string, b *broker.Broker) error {
+		RunE: a.withBroker(allQueues, func(cmd *cobra.Command, args []string, b *broker.Broker) error {
 			binding.From, binding.To = args[0], args[1]
 			err := b.Unbind(cmd.Context(), binding)
 			if errors.Is(err, broker.ErrNoBinding) {

@@ -1,0 +1,32 @@
+package main
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestWhatIsNoQueuesNameGetsAHint(t *testing.T) {
+	t.Parallel()
+	c := newConsole(t)
+	table := c.Schema + "_invoices"
+	c.Exec(`CREATE TABLE @schema@.` + table + ` ()`)
+	for name, hint := range map[string]string{"wh.*": "no wildcards", "wh.>": "no wildcards", table: "is a table", c.Schema + "." + table: "is a table"} {
+		for _, args := range [][]string{
+			{"bind", name, "audit"}, {"unbind", name, "audit"}, {"bind", "audit", name}, {"status", "audit", name}, {"pause", name}, {"resume", name},
+			{"purge", name}, {"dead", "list", name}, {"dead", "show", name, "id"}, {"dead", "redrive", name}, {"dead", "purge", name},
+		} {
+			assert.Contains(t, c.answer("", args...).stderr, hint, args)
+		}
+	}
+
+	// These are legal names, and a queue that is in use is what the user means.
+	c.Publish("wh.*", "", "a")
+	c.Publish(table, "", "a")
+	for _, args := range [][]string{{"status", "wh.*", table, "orders", "a>b"}, {"dead", "list", "orders", "id.*"}} {
+		got := c.answer("", args...)
+		require.Equal(t, exitOK, got.code)
+		require.Empty(t, got.stderr)
+	}
+}

@@ -1,0 +1,35 @@
+package admin
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// nameSQL says whether a queue holds anything, by a probe of each primary key, and
+// whether a table of the application has its name.
+const nameSQL = `SELECT coalesce(
+		(SELECT true FROM @schema@.messages WHERE queue = $1::text ORDER BY seq DESC LIMIT 1),
+		(SELECT true FROM @schema@.dead_letters WHERE queue = $1::text ORDER BY seq DESC LIMIT 1), false),
+	EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+		WHERE c.relname IN ($1::text::name, split_part($1::text, '.', 2)::name) AND c.relkind IN ('r', 'p')
+		  AND $1::text IN (c.relname::text, n.nspname || '.' || c.relname))`
+
+// QueueHint explains a name that is a legal queue's but was probably meant as a
+// pattern or a table. It returns "" for any other, and for a queue that holds something.
+func (db *DB) QueueHint(ctx context.Context, queue string) (string, error) {
+	var inUse, isTable bool
+	err := db.read(ctx, func(tx transaction) error { return tx.queryRow(ctx, nameSQL, queue).Scan(&inUse, &isTable) })
+	switch {
+	case err != nil || inUse:
+		return "", err
+	case strings.ContainsAny(queue, "*%") || slices.Contains(strings.Split(queue, "."), ">"):
+		return fmt.Sprintf("%q is taken as the name of one queue, which is empty: a queue's name has no wildcards. "+
+			"Name each queue, or match the subjects within one with 'postern bind --subject'.", queue), nil
+	case isTable:
+		return fmt.Sprintf("%q is a table, but is taken as the name of a queue, which is empty. "+
+			"A queue holds only what is published to it, and never a table's rows.", queue), nil
+	}
+	return "", nil
+}
