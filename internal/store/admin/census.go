@@ -19,6 +19,9 @@ type census struct {
 	tx transaction
 	// rows bounds each scan of a queue.
 	rows int
+	// leasedRows bounds the count of a queue's leased messages. Unless a statement
+	// has timed out, it is far above what subscribers hold.
+	leasedRows int
 }
 
 const (
@@ -28,8 +31,8 @@ const (
 	rowsPerStretch             = 100
 )
 
-func newCensus(tx transaction, queues int) census {
-	return census{tx, min(max(censusRows/queues, minQueueRows), maxQueueRows)}
+func newCensus(tx transaction, queues, statementRows int) census {
+	return census{tx, max(min(censusRows/queues, maxQueueRows, statementRows), minQueueRows), max(2*statementRows, minQueueRows)}
 }
 
 type state string
@@ -99,9 +102,6 @@ const (
 		WHERE l.queue = q.queue AND l.expires_at > now() LIMIT $2::integer
 		) r GROUP BY r.state) g`
 )
-
-// maxLeasedRows bounds the count of a queue's leased messages, far above what subscribers hold.
-const maxLeasedRows = 200_000
 
 // group is the rows in one state that one scan found in a queue.
 type group struct {
@@ -259,14 +259,14 @@ func (c census) countMessages(ctx context.Context, queues []string) (map[string]
 	if err != nil {
 		return nil, err
 	}
-	leased, err := c.scan(ctx, messageTable.render(inLeasesSQL), sampled, maxLeasedRows)
+	leased, err := c.scan(ctx, messageTable.render(inLeasesSQL), sampled, c.leasedRows)
 	if err != nil {
 		return nil, err
 	}
 	for _, queue := range sampled {
 		t, timers, parked, leased := tallies[queue], timers[queue], parked[queue], leased[queue]
 		allTimers, allParked := timers.read < int64(c.rows), parked.read < int64(c.rows)
-		t.refine(stateLeased, leased.counts[stateLeased], leased.read < maxLeasedRows)
+		t.refine(stateLeased, leased.counts[stateLeased], leased.read < int64(c.leasedRows))
 		t.refine(stateScheduled, timers.counts[stateScheduled], allTimers)
 		t.refine(stateBlocked, parked.counts[stateBlocked], allParked)
 		t.refine(stateRetrying, timers.counts[stateRetrying]+parked.counts[stateRetrying], allTimers && allParked)

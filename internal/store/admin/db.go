@@ -9,7 +9,9 @@ package admin
 
 import (
 	"context"
+	"fmt"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -25,6 +27,11 @@ SET LOCAL enable_mergejoin = off; SET LOCAL max_parallel_workers_per_gather = 0;
 
 // A client that freezes must not keep a queue lock, or hold vacuum back.
 const limited = `SET LOCAL lock_timeout = '10s'; SET LOCAL idle_in_transaction_session_timeout = '10s';`
+
+// formats makes values travel as pgx reads and writes them, whatever the session's
+// settings. A SQL_ASCII database may hold any bytes, and would refuse to send those as UTF8.
+const formats = `SET LOCAL datestyle = 'ISO'; SET LOCAL bytea_output = 'hex';
+SELECT set_config('client_encoding', CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END, true);`
 
 // batchRows bounds the rows that one transaction touches.
 const batchRows = 1000
@@ -54,26 +61,45 @@ func (db *DB) inspect(ctx context.Context, f func(transaction) error) error {
 }
 
 func (db *DB) run(ctx context.Context, begin string, f func(transaction) error) error {
-	return pgx.BeginTxFunc(ctx, db.pool, pgx.TxOptions{BeginQuery: begin}, func(tx pgx.Tx) error {
+	err := pgx.BeginTxFunc(ctx, db.pool, pgx.TxOptions{BeginQuery: begin + formats}, func(tx pgx.Tx) error {
 		return f(transaction{tx, db.schema})
 	})
+	if sqlState(err) == pgerrcode.UntranslatableCharacter {
+		return fmt.Errorf("%w; the database cannot hold this text, so leave the character out or use a UTF8 database", err)
+	}
+	return err
 }
 
-// collect runs one statement through read or inspect, and returns its rows by position.
-func collect[T any](ctx context.Context, in func(context.Context, func(transaction) error) error, sql string, args ...any) (rows []T, err error) {
-	err = in(ctx, func(tx transaction) error {
-		rows, err = pgx.CollectRows(tx.query(ctx, sql, args...), pgx.RowToStructByPos[T])
-		return err
+// runner is [DB.read], [DB.write] or [DB.inspect].
+type runner func(context.Context, func(transaction) error) error
+
+// collect runs one statement, and returns its rows by position.
+func collect[T any](ctx context.Context, in runner, sql string, args ...any) (rows []T, err error) {
+	err = singleStep(ctx, func() error {
+		return in(ctx, func(tx transaction) error {
+			rows, err = pgx.CollectRows(tx.query(ctx, sql, args...), pgx.RowToStructByPos[T])
+			return err
+		})
 	})
 	return rows, err
 }
 
+// value is collect for a statement that returns one value.
+func value[T any](ctx context.Context, in runner, sql string, args ...any) (v T, err error) {
+	err = singleStep(ctx, func() error {
+		return in(ctx, func(tx transaction) error { return tx.queryRow(ctx, sql, args...).Scan(&v) })
+	})
+	return v, err
+}
+
 // change runs one statement through write, and returns how many rows it affected.
 func (db *DB) change(ctx context.Context, sql string, args ...any) (rows int64, err error) {
-	err = db.write(ctx, func(tx transaction) error {
-		tag, err := tx.exec(ctx, sql, args...)
-		rows = tag.RowsAffected()
-		return err
+	err = singleStep(ctx, func() error {
+		return db.write(ctx, func(tx transaction) error {
+			tag, err := tx.exec(ctx, sql, args...)
+			rows = tag.RowsAffected()
+			return err
+		})
 	})
 	return rows, err
 }

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"github.com/jackc/pgx/v5"
 )
 
 // DeadLetter is a row of dead_letters.
@@ -54,13 +56,20 @@ func (db *DB) ReadDead(ctx context.Context, filter DeadFilter, payloads bool, yi
 	}
 	stopped := errors.New("the loop ended")
 	err := db.scanDead(ctx, filter, limits, func(queue string, seqs []int64) error {
-		letters, err := collect[DeadLetter](ctx, db.read, describeDeadSQL, queue, seqs, payloads)
+		var letters []DeadLetter
+		err := db.read(ctx, func(tx transaction) (err error) {
+			letters, err = pgx.CollectRows(tx.query(ctx, describeDeadSQL, queue, seqs, payloads), pgx.RowToStructByPos[DeadLetter])
+			return err
+		})
+		if err != nil {
+			return err
+		}
 		for _, letter := range letters {
 			if !yield(letter) {
 				return stopped
 			}
 		}
-		return err
+		return nil
 	})
 	if errors.Is(err, stopped) {
 		return nil

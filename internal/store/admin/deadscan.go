@@ -28,7 +28,7 @@ type DeadPosition struct {
 // walks the primary key unless the filter has ids.
 const (
 	deadColumnsSQL = `SELECT d.queue, d.seq, octet_length(d.payload),
-			d.died_at <= $4::timestamptz AND d.died_at >= $5::timestamptz AND strpos(lower(d.error), lower($6::text)) > 0
+			d.died_at <= $4::timestamptz AND d.died_at >= $5::timestamptz AND ($6::text = '' OR strpos(lower(d.error), lower($6::text)) > 0)
 		FROM @schema@.dead_letters d `
 	scanAllDeadSQL   = deadColumnsSQL + `WHERE (d.queue, d.seq) > ($1::text, $2::bigint) ORDER BY d.queue, d.seq LIMIT $3::integer`
 	scanQueueDeadSQL = deadColumnsSQL + `WHERE d.queue = $1::text AND d.seq > $2::bigint ORDER BY d.seq LIMIT $3::integer`
@@ -50,24 +50,33 @@ type deadRow struct {
 
 // scanDead calls visit with batches of the matching dead letters, each from one
 // queue, outside any transaction. Those that die after it began do not match.
+// A batch whose visit times out comes again in smaller parts.
 func (db *DB) scanDead(ctx context.Context, f DeadFilter, limits batchLimits, visit func(queue string, seqs []int64) error) error {
 	at := DeadPosition{cmp.Or(f.Queue, f.After.Queue), f.After.Seq}
-	var began time.Time
+	began, err := value[time.Time](ctx, db.read, `SELECT now()`)
+	if err != nil {
+		return err
+	}
+	var scanning, visiting steps
 	for {
-		var rows []deadRow
-		err := db.read(ctx, func(tx transaction) (err error) {
-			if began.IsZero() {
-				if err := tx.queryRow(ctx, "SELECT now()").Scan(&began); err != nil {
-					return err
-				}
-			}
-			rows, err = f.window(ctx, tx, at, began)
-			return err
+		var (
+			rows []deadRow
+			more bool
+		)
+		err := scanning.do(ctx, batchRows, func(size int) error {
+			return db.read(ctx, func(tx transaction) (err error) {
+				rows, err = f.window(ctx, tx, at, size, began)
+				more = len(rows) == size
+				return err
+			})
 		})
 		if err != nil {
 			return err
 		}
-		if err := visitMatches(rows, limits, visit); err != nil || len(rows) < batchRows {
+		err = visitMatches(rows, limits, func(queue string, seqs []int64) error {
+			return visiting.each(ctx, seqs, func(part []int64) error { return visit(queue, part) })
+		})
+		if err != nil || !more {
 			return err
 		}
 		last := rows[len(rows)-1]
@@ -75,12 +84,12 @@ func (db *DB) scanDead(ctx context.Context, f DeadFilter, limits batchLimits, vi
 	}
 }
 
-func (f DeadFilter) window(ctx context.Context, tx transaction, after DeadPosition, now time.Time) ([]deadRow, error) {
+func (f DeadFilter) window(ctx context.Context, tx transaction, after DeadPosition, size int, now time.Time) ([]deadRow, error) {
 	earliest := time.Unix(0, 0)
 	if f.NewerThan > 0 {
 		earliest = now.Add(-f.NewerThan)
 	}
-	sql, args := scanAllDeadSQL, []any{after.Queue, after.Seq, batchRows, now.Add(-f.OlderThan), earliest, f.ErrorContains}
+	sql, args := scanAllDeadSQL, []any{after.Queue, after.Seq, size, now.Add(-f.OlderThan), earliest, f.ErrorContains}
 	switch {
 	case f.IDs != nil:
 		sql, args = scanDeadByIDSQL, append(args, f.IDs, f.Queue)

@@ -2,6 +2,7 @@ package admin
 
 import (
 	"context"
+	"slices"
 )
 
 // The statements of this file take no lock, and read a bounded number of rows.
@@ -37,17 +38,22 @@ type Glimpse struct {
 
 // Glimpses returns a glimpse of each of the queues, in their order.
 func (db *DB) Glimpses(ctx context.Context, queues []string) ([]Glimpse, error) {
-	return collect[Glimpse](ctx, db.read, glimpseSQL, queues)
+	var glimpses []Glimpse
+	for queue := range slices.Chunk(queues, 1) { // which keeps each statement short
+		glimpse, err := collect[Glimpse](ctx, db.read, glimpseSQL, queue)
+		if err != nil {
+			return nil, err
+		}
+		glimpses = append(glimpses, glimpse...)
+	}
+	return glimpses, nil
 }
 
 const remainingSQL = `SELECT count(*) FROM @schema@._rows($1::text, $2::bigint[])`
 
 // HasMoved reports whether any message of an earlier glimpse has left its queue.
 func (db *DB) HasMoved(ctx context.Context, since Glimpse) (bool, error) {
-	var remaining int
-	err := db.read(ctx, func(tx transaction) error {
-		return tx.queryRow(ctx, remainingSQL, since.Queue, since.Seqs).Scan(&remaining)
-	})
+	remaining, err := value[int](ctx, db.read, remainingSQL, since.Queue, since.Seqs)
 	return remaining < len(since.Seqs), err
 }
 

@@ -4,35 +4,58 @@ import (
 	"context"
 )
 
-// reapSQL and purgeSQL take the queue lock. They walk leases_expiry and the primary key of messages.
+// reapSQL and purgeSQL take the queue lock. expiredSQL walks leases_expiry, and the others a primary key.
 const (
 	// Without a subscriber nobody ends the leases of a process that died, and
 	// their messages would outlive the purge.
-	reapSQL = `SELECT @schema@._reap($1::text,
-			ARRAY(SELECT l.token FROM @schema@.leases l WHERE l.queue = $1::text AND l.expires_at <= locked.moment), '{}', locked.moment)
-		FROM @schema@._take_turn($1::text) AS locked(moment)`
+	expiredSQL = `SELECT ARRAY(SELECT token FROM @schema@.leases WHERE queue = $1::text AND expires_at <= now())`
+	reapSQL    = `SELECT @schema@._reap($1::text, $2::bigint[], '{}', @schema@._take_turn($1::text))`
 	lastSeqSQL = `SELECT coalesce((SELECT seq FROM @schema@.messages WHERE queue = $1::text ORDER BY seq DESC LIMIT 1), 0)`
 	purgeSQL   = `SELECT removed, last FROM @schema@._purge($1::text, $2::bigint, $3::bigint, $4::integer)`
 )
 
 // Purge deletes the messages that wait in the queue as it begins. The count holds after an error too.
-func (db *DB) Purge(ctx context.Context, queue string) (int64, error) {
-	var total, upto int64
-	err := db.write(ctx, func(tx transaction) error {
-		if err := tx.queryRow(ctx, lastSeqSQL, queue).Scan(&upto); err != nil {
-			return err
-		}
-		_, err := tx.exec(ctx, reapSQL, queue)
-		return err
-	})
+func (db *DB) Purge(ctx context.Context, queue string) (total int64, err error) {
+	upto, err := db.lastSeq(ctx, queue)
+	if err != nil {
+		return 0, err
+	}
+	if err := db.endExpiredLeases(ctx, queue); err != nil {
+		return 0, err
+	}
+	var purging steps
 	for after := new(int64); err == nil && after != nil; {
-		var removed int64
-		err = db.write(ctx, func(tx transaction) error {
-			return tx.queryRow(ctx, purgeSQL, queue, *after, upto, batchRows).Scan(&removed, &after)
+		err = purging.do(ctx, batchRows, func(size int) error {
+			var (
+				removed int64
+				last    *int64
+			)
+			err := db.write(ctx, func(tx transaction) error {
+				return tx.queryRow(ctx, purgeSQL, queue, *after, upto, size).Scan(&removed, &last)
+			})
+			if err == nil {
+				total, after = total+removed, last
+			}
+			return err
 		})
-		if err == nil {
-			total += removed
-		}
 	}
 	return total, err
+}
+
+// lastSeq returns the seq of the queue's newest message, or zero.
+func (db *DB) lastSeq(ctx context.Context, queue string) (int64, error) {
+	return value[int64](ctx, db.read, lastSeqSQL, queue)
+}
+
+func (db *DB) endExpiredLeases(ctx context.Context, queue string) error {
+	tokens, err := value[[]int64](ctx, db.read, expiredSQL, queue)
+	if err != nil {
+		return err
+	}
+	return new(steps).each(ctx, tokens, func(part []int64) error {
+		return db.write(ctx, func(tx transaction) error {
+			_, err := tx.exec(ctx, reapSQL, queue, part)
+			return err
+		})
+	})
 }

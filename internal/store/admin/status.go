@@ -44,30 +44,43 @@ const (
 // Status reports on the named queues, or else on all that hold something or are
 // paused, sorted by name. truncated means that there were too many.
 func (db *DB) Status(ctx context.Context, queues []string) (statuses []QueueStatus, truncated bool, err error) {
-	err = db.read(ctx, func(tx transaction) (err error) {
-		if len(queues) == 0 {
-			if queues, err = pgx.CollectRows(tx.query(ctx, queuesSQL, maxStatusQueues+1), pgx.RowTo[string]); err != nil {
-				return err
-			}
-		}
-		queues = slices.Compact(slices.Sorted(slices.Values(queues)))
-		if truncated = len(queues) > maxStatusQueues; truncated {
-			queues = queues[:maxStatusQueues]
-		}
-		if len(queues) > 0 {
-			statuses, err = readQueues(ctx, tx, queues)
-		}
-		return err
+	err = new(steps).do(ctx, maxStatusQueues*minQueueRows, func(statementRows int) error {
+		return db.read(ctx, func(tx transaction) (err error) {
+			statuses, truncated, err = readStatus(ctx, tx, queues, statementRows)
+			return err
+		})
 	})
 	return statuses, truncated, err
 }
 
-func readQueues(ctx context.Context, tx transaction, queues []string) ([]QueueStatus, error) {
-	paused, err := pgx.CollectRows(tx.query(ctx, pausedSQL, queues), pgx.RowTo[string])
+// readStatus lets no statement read many more than statementRows rows. It reads
+// fewer queues at once if that is enough, and only then less of each.
+func readStatus(ctx context.Context, tx transaction, queues []string, statementRows int) (statuses []QueueStatus, truncated bool, err error) {
+	if len(queues) == 0 {
+		if queues, err = pgx.CollectRows(tx.query(ctx, queuesSQL, maxStatusQueues+1), pgx.RowTo[string]); err != nil || len(queues) == 0 {
+			return nil, false, err
+		}
+	}
+	queues = slices.Compact(slices.Sorted(slices.Values(queues)))
+	if truncated = len(queues) > maxStatusQueues; truncated {
+		queues = queues[:maxStatusQueues]
+	}
+	c := newCensus(tx, len(queues), statementRows)
+	for some := range slices.Chunk(queues, max(statementRows/c.rows, 1)) {
+		read, err := c.readQueues(ctx, some)
+		if err != nil {
+			return nil, false, err
+		}
+		statuses = append(statuses, read...)
+	}
+	return statuses, truncated, nil
+}
+
+func (c census) readQueues(ctx context.Context, queues []string) ([]QueueStatus, error) {
+	paused, err := pgx.CollectRows(c.tx.query(ctx, pausedSQL, queues), pgx.RowTo[string])
 	if err != nil {
 		return nil, err
 	}
-	c := newCensus(tx, len(queues))
 	living, err := c.countMessages(ctx, queues)
 	if err != nil {
 		return nil, err
