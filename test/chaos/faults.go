@@ -5,6 +5,7 @@ package main
 import (
 	"context"
 	"math/rand/v2"
+	"net/http"
 	"syscall"
 )
 
@@ -19,15 +20,17 @@ type fault struct {
 // strike causes a fault and returns when it has ended.
 type strike func(ctx context.Context, r *rig, rng *rand.Rand) error
 
-type target int
+// target is a set of the rig's parts.
+type target uint
 
 const (
-	theRelays target = iota
+	theRelays target = 1 << iota
 	theSubscribers
 	thePostgres
 	thePostgresNetwork
 	theNATS
 	theNATSNetwork
+	theWebhook
 )
 
 func relays(r *rig) []*process      { return r.relays }
@@ -51,9 +54,11 @@ var allFaults = []fault{
 	{"postgres-out-of-connections", thePostgres, exhaustConnections},
 	{"postgres-failover", thePostgres, failOver},
 	{"postgres-old-snapshot", thePostgres, holdSnapshot},
+	{"subscriber-restart-under-snapshot", thePostgres | theSubscribers, restartUnderSnapshot},
 	{"pgbouncer-in-or-out", thePostgres, togglePooler},
 	{"postgres-link-cut", thePostgresNetwork, onLinks(toPostgres, cutLinks)},
 	{"postgres-link-slow", thePostgresNetwork, onLinks(toPostgres, slowLinks)},
+	{"postgres-link-narrow", thePostgresNetwork, narrowLinks(consumersToPostgres, queues...)},
 	{"postgres-link-silent", thePostgresNetwork, onLinks(toPostgres, silenceLinks)},
 	{"postgres-replies-lost", thePostgresNetwork, onLinks(toPostgres, loseReplies)},
 	{"postgres-connections-orphaned", thePostgresNetwork, onLinks(consumersToPostgres, orphanConnections)},
@@ -62,9 +67,16 @@ var allFaults = []fault{
 	{"nats-stream-full", theNATS, fillStream},
 	{"nats-link-cut", theNATSNetwork, onLinks(toNATS, cutLinks)},
 	{"nats-link-slow", theNATSNetwork, onLinks(toNATS, slowLinks)},
+	{"nats-link-narrow", theNATSNetwork, narrowLinks(toNATS, relayQueue)},
 	{"nats-link-silent", theNATSNetwork, onLinks(toNATS, silenceLinks)},
 	{"nats-replies-lost", theNATSNetwork, onLinks(toNATS, loseReplies)},
 	{"nats-connections-orphaned", theNATSNetwork, onLinks(toNATS, orphanConnections)},
+	{"webhook-400-to-one", theWebhook, refuseOne(reject)},
+	{"webhook-403-to-one", theWebhook, refuseOne(forbidden)},
+	{"webhook-404-to-one", theWebhook, refuseOne(notFound)},
+	{"webhook-400-to-all", theWebhook, refuseAll(http.StatusBadRequest)},
+	{"webhook-403-to-all", theWebhook, refuseAll(http.StatusForbidden)},
+	{"webhook-500-to-all", theWebhook, refuseAll(http.StatusInternalServerError)},
 }
 
 // victims picks all, or one so that the others take its work over.

@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -11,6 +12,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 )
 
@@ -40,10 +42,13 @@ func killLeader(ctx context.Context, r *rig, _ *rand.Rand) error {
 	return errors.Join(r.nats.awaitWritable(ctx), leader.start())
 }
 
-// fillStream sets a limit and fills the stream up to it. A limit below what the
-// stream holds by then would discard messages, hence the headroom.
+// streamFull is the error code of a stream that has no room.
+const streamFull = 10077
+
+// fillStream sets a limit, fills the stream up to it, and sees a relay refused. A limit
+// below what the stream holds by then would discard messages, hence the headroom.
 func fillStream(ctx context.Context, r *rig, rng *rand.Rand) error {
-	const headroom, streamFull = 10_000, 10077
+	const headroom = 10_000
 	c := &r.nats
 	stream, err := c.awaitHealthy(ctx)
 	if err != nil {
@@ -67,6 +72,18 @@ func fillStream(ctx context.Context, r *rig, rng *rand.Rand) error {
 	if err != nil {
 		return err
 	}
-	pause(ctx, between(rng, lease/4, 3*lease/2))
-	return errors.Join(c.limitStream(ctx, -1), c.awaitWritable(ctx))
+	// The harness has its own inboxes, so these are the answers to the relays.
+	before := c.refusals.Load()
+	answers, err := c.conn.Subscribe(nats.InboxPrefix+">", func(m *nats.Msg) {
+		var answer struct{ Error jetstream.APIError }
+		if json.Unmarshal(m.Data, &answer) == nil && answer.Error.ErrorCode == streamFull {
+			c.refusals.Add(1)
+		}
+	})
+	if err != nil {
+		return err
+	}
+	err = until(ctx, "the full stream to refuse a relay's message", func() bool { return c.refusals.Load() > before })
+	pause(ctx, between(rng, r.lease/4, 3*r.lease/2))
+	return errors.Join(err, answers.Unsubscribe(), c.limitStream(ctx, -1), c.awaitWritable(ctx))
 }

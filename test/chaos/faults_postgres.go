@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"syscall"
 	"time"
 
 	"github.com/jackc/pgerrcode"
@@ -15,19 +16,19 @@ import (
 )
 
 func restartPostgres(ctx context.Context, r *rig, rng *rand.Rand) error {
-	return r.db.interrupt(ctx, r.db.server().Stop, rng)
+	return r.db.interrupt(ctx, r.db.server().Stop, between(rng, 0, r.lease))
 }
 
 func crashPostgres(ctx context.Context, r *rig, rng *rand.Rand) error {
-	return r.db.interrupt(ctx, r.db.server().Crash, rng)
+	return r.db.interrupt(ctx, r.db.server().Crash, between(rng, 0, r.lease))
 }
 
 // interrupt halts the primary, and returns once it can commit again.
-func (d *database) interrupt(ctx context.Context, halt func(context.Context) error, rng *rand.Rand) error {
+func (d *database) interrupt(ctx context.Context, halt func(context.Context) error, down time.Duration) error {
 	if err := halt(ctx); err != nil {
 		return err
 	}
-	pause(ctx, between(rng, 0, lease))
+	pause(ctx, down)
 	if err := d.server().Start(ctx); err != nil {
 		return err
 	}
@@ -64,7 +65,7 @@ func exhaustConnections(ctx context.Context, r *rig, rng *rand.Rand) error {
 		if refusal, ok := errors.AsType[*pgconn.PgError](err); !ok || refusal.Code != pgerrcode.TooManyConnections {
 			return fmt.Errorf("a client was not refused for lack of connections, but got: %v", err)
 		}
-		pause(ctx, between(rng, lease/4, 3*lease/2))
+		pause(ctx, between(rng, r.lease/4, 3*r.lease/2))
 		return nil
 	}
 	if err := hog(); err != nil {
@@ -80,15 +81,17 @@ func exhaustConnections(ctx context.Context, r *rig, rng *rand.Rand) error {
 func failOver(ctx context.Context, r *rig, rng *rand.Rand) error {
 	d := &r.db
 	lost, old := d.primary, d.server()
-	defer old.Close()
+	defer d.discard(lost, old)
 	if err := old.Crash(ctx); err != nil {
 		return err
 	}
+	d.mu.Lock()
 	d.nodes[lost], d.primary = nil, 1-lost
+	d.mu.Unlock()
 	if err := d.wire(ctx, lost); err != nil {
 		return err
 	}
-	pause(ctx, between(rng, 0, lease)) // meanwhile clients find only a read-only host
+	pause(ctx, between(rng, 0, r.lease)) // meanwhile clients find only a read-only host
 	return d.server().Promote(ctx)
 }
 
@@ -108,9 +111,27 @@ func holdSnapshot(ctx context.Context, r *rig, rng *rand.Rand) error {
 		if err := exec(fmt.Sprintf(setAutovacuum, false), `BEGIN ISOLATION LEVEL REPEATABLE READ`, `SELECT pg_current_xact_id()`); err != nil {
 			return err
 		}
-		pause(ctx, between(rng, 2*lease, 4*lease))
+		pause(ctx, between(rng, 2*r.lease, 4*r.lease))
 		return exec(`COMMIT`, fmt.Sprintf(setAutovacuum, true), `VACUUM postern.messages, postern.leases, postern.waiting_keys`)
 	})
+}
+
+// restartUnderSnapshot restarts every subscriber behind the dead rows that an old snapshot
+// keeps. The snapshot lasts until the next repair, so the recovery is timed under it.
+func restartUnderSnapshot(ctx context.Context, r *rig, rng *rand.Rand) (err error) {
+	if r.db.snapshot, err = r.db.connect(ctx); err != nil {
+		return err
+	}
+	if _, err := r.db.snapshot.Exec(ctx, `BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT pg_current_xact_id()`); err != nil {
+		return err
+	}
+	const bursts = 5
+	step := between(rng, 2*r.lease, 4*r.lease) / bursts
+	for range bursts {
+		_ = r.publishers.commit(ctx, randomMessages(rng, burst)...) // one that fails leaves fewer dead rows
+		pause(ctx, step)
+	}
+	return bounce(ctx, r.subscribers, []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL}[rng.IntN(2)], between(rng, 0, 500*time.Millisecond))
 }
 
 // togglePooler puts PgBouncer in front of every client, or takes it away. The faults that follow find it so.

@@ -41,7 +41,7 @@ func freezeRelay(ctx context.Context, r *rig, rng *rand.Rand) error {
 	victim := r.relays[rng.IntN(replicas)]
 	victim.signal(syscall.SIGSTOP)
 	defer victim.signal(syscall.SIGCONT)
-	pause(ctx, between(rng, lease+200*time.Millisecond, lease+time.Second))
+	pause(ctx, between(rng, r.lease+200*time.Millisecond, r.lease+time.Second))
 	return nil
 }
 
@@ -52,7 +52,7 @@ func freezeSubscriber(ctx context.Context, r *rig, rng *rand.Rand) error {
 	bait := []outbox.Message{{Queue: singleQueue, Payload: []byte{linger}}}
 	calls := func(n int) []*process {
 		// Another fault may keep the message from arriving at all.
-		for deadline := time.Now().Add(2 * lease); time.Now().Before(deadline) && ctx.Err() == nil; pause(ctx, 5*time.Millisecond) {
+		for deadline := time.Now().Add(2 * r.lease); time.Now().Before(deadline) && ctx.Err() == nil; pause(ctx, 5*time.Millisecond) {
 			if began := r.journal.lingeringOver(bait[0].ID); len(began) >= n {
 				return began
 			}
@@ -69,7 +69,7 @@ func freezeSubscriber(ctx context.Context, r *rig, rng *rand.Rand) error {
 	}
 	victim.signal(syscall.SIGSTOP)
 	defer victim.signal(syscall.SIGCONT)
-	thaw := time.Now().Add(lease + 100*time.Millisecond)
+	thaw := time.Now().Add(r.lease + 100*time.Millisecond)
 	if caught != nil {
 		calls(2)
 	}

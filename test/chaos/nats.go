@@ -4,15 +4,14 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -30,29 +29,24 @@ const (
 	streamName = "CHAOS"
 	// ballastSubject carries the harness's own probes, and what fills the stream.
 	ballastSubject = "ballast"
+	// duplicateWindow outlasts every fault. A node that starts reads all of it, so a longer one slows the run.
+	duplicateWindow = 5 * time.Minute
 )
 
-// natsNode is the configuration that a node gets as its argument.
-type natsNode struct {
-	Name, Dir       string
-	Port, RoutePort int
-	RoutePorts      []int
-}
+// natsConfig is a node's configuration. Clients that learned the nodes' own addresses would get round the proxies.
+const natsConfig = `server_name: %q
+listen: %q
+jetstream { store_dir: %q }
+cluster { name: chaos, listen: %q, routes: [%s], no_advertise: true }
+`
 
 // runNATS is a node's process. It is not embedded in the harness, so that it can be killed.
-func runNATS(ctx context.Context, config string) error {
-	var node natsNode
-	if err := json.Unmarshal([]byte(config), &node); err != nil {
+func runNATS(ctx context.Context, configFile string) error {
+	opts, err := server.ProcessConfigFile(configFile)
+	if err != nil {
 		return err
 	}
-	opts := &server.Options{
-		ServerName: node.Name, Host: loopback.Host, Port: node.Port, JetStream: true, StoreDir: node.Dir, NoSigs: true, Logtime: true,
-		// Clients that learned the nodes' own addresses would get round the proxies.
-		Cluster: server.ClusterOpts{Name: "chaos", Host: loopback.Host, Port: node.RoutePort, NoAdvertise: true},
-	}
-	for _, port := range node.RoutePorts {
-		opts.Routes = append(opts.Routes, &url.URL{Scheme: "nats", Host: loopback.Addr(port)})
-	}
+	opts.NoSigs, opts.Logtime = true, true
 	s, err := server.NewServer(opts)
 	if err != nil {
 		return err
@@ -73,45 +67,53 @@ type cluster struct {
 	conn    *nats.Conn
 	js      jetstream.JetStream
 	network network
+	// refusals counts the relays' messages that were seen to be refused for lack of room.
+	refusals atomic.Int64
 }
 
 // streamConfig refuses messages beyond maxMessages. With -1 there is no limit.
 func streamConfig(maxMessages int64) jetstream.StreamConfig {
 	return jetstream.StreamConfig{
 		Name: streamName, Subjects: []string{relayQueue, ballastSubject}, Replicas: natsNodes,
-		Storage: jetstream.FileStorage, Discard: jetstream.DiscardNew, Duplicates: 10 * time.Minute, MaxMsgs: maxMessages,
+		Storage: jetstream.FileStorage, Discard: jetstream.DiscardNew, Duplicates: duplicateWindow, MaxMsgs: maxMessages,
 	}
 }
 
-func (c *cluster) start(ctx context.Context, dir string, died func(error)) error {
+// start runs binary as each node, or with none the server that is linked in.
+func (c *cluster) start(ctx context.Context, dir, binary string, died func(error)) error {
 	self, err := os.Executable()
 	if err != nil {
 		return err
 	}
-	var ports []int
-	for len(ports) < 2*natsNodes {
-		port, err := loopback.FreePort()
-		if err != nil {
+	ports := make([]int, 2*natsNodes)
+	for i := range ports {
+		if ports[i], err = ownPort(); err != nil {
 			return err
-		}
-		if !slices.Contains(ports, port) {
-			ports = append(ports, port)
 		}
 	}
 	c.dir = filepath.Join(dir, "jetstream")
+	var routes []string
+	for _, port := range ports[natsNodes:] {
+		routes = append(routes, strconv.Quote("nats://"+loopback.Addr(port)))
+	}
 	for i := range natsNodes {
 		name := fmt.Sprint("nats-", i)
-		config, err := json.Marshal(natsNode{name, filepath.Join(c.dir, name), ports[i], ports[natsNodes+i], ports[natsNodes:]})
-		if err != nil {
+		file := filepath.Join(dir, name+".conf")
+		config := fmt.Appendf(nil, natsConfig,
+			name, loopback.Addr(ports[i]), filepath.Join(c.dir, name), loopback.Addr(ports[natsNodes+i]), strings.Join(routes, ", "))
+		if err := os.WriteFile(file, config, 0o600); err != nil {
 			return err
 		}
-		node := &process{name: name, dir: dir, argv: []string{self, natsRole, string(config)}, died: died}
+		node := &process{name: name, dir: dir, argv: []string{self, natsRole, file}, died: died}
+		if binary != "" {
+			node.argv = []string{binary, "--config", file}
+		}
 		c.nodes, c.addrs = append(c.nodes, node), append(c.addrs, loopback.Addr(ports[i]))
 		if err := node.start(); err != nil {
 			return err
 		}
 	}
-	c.conn, err = nats.Connect(strings.Join(c.addrs, ","), nats.RetryOnFailedConnect(true), nats.MaxReconnects(-1),
+	c.conn, err = nats.Connect(strings.Join(c.addrs, ","), nats.RetryOnFailedConnect(true), nats.MaxReconnects(-1), nats.CustomInboxPrefix("_HARNESS"),
 		nats.ReconnectWait(50*time.Millisecond), nats.ReconnectBufSize(-1), nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {}))
 	if err != nil {
 		return err
@@ -162,6 +164,16 @@ func (c *cluster) awaitHealthy(ctx context.Context) (stream jetstream.Stream, er
 	return stream, err
 }
 
+func (c *cluster) info(ctx context.Context) (*jetstream.StreamInfo, error) {
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	stream, err := c.js.Stream(ctx, streamName)
+	if err != nil {
+		return nil, err
+	}
+	return stream.CachedInfo(), nil
+}
+
 // read returns what the stream holds. It is read once, after the last fault, so a
 // message that was stored and then vanished counts as lost.
 func (c *cluster) read(ctx context.Context) ([]check.Delivery, error) {
@@ -201,7 +213,7 @@ func (c *cluster) read(ctx context.Context) ([]check.Delivery, error) {
 			if read, at = meta.Sequence.Stream, max(at+1, check.At(meta.Timestamp)); m.Subject() != ballastSubject {
 				copies = append(copies, check.Delivery{
 					ID: parseID(m.Headers().Get("Postern-Id")), Sum: checksum(m.Subject(), m.Headers().Get("Postern-Key"), m.Data()),
-					At: at, Succeeded: true,
+					To: check.Stream, At: at, Succeeded: true,
 				})
 			}
 		}

@@ -3,12 +3,16 @@
 package main
 
 import (
+	"errors"
+	"math/rand/v2"
+	"net"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/Shopify/toxiproxy/v2"
+	"github.com/Shopify/toxiproxy/v2/stream"
 	"github.com/Shopify/toxiproxy/v2/toxics"
 	"github.com/rs/zerolog"
 
@@ -30,6 +34,7 @@ type link struct {
 // removing toxics waits for every connection, which a frozen client can block.
 type valve struct {
 	delay    atomic.Int64 // nanoseconds
+	rate     atomic.Int64 // bytes per second for each connection, or 0 for no limit
 	dropping atomic.Bool
 }
 
@@ -47,12 +52,46 @@ func (v *valve) Pipe(stub *toxics.ToxicStub) {
 			continue
 		}
 		time.Sleep(time.Duration(v.delay.Load()) - time.Since(chunk.Timestamp))
-		stub.Output <- chunk
+		v.pass(chunk, stub.Output)
 	}
 }
 
+// pass lets a chunk through at the valve's rate, in pieces, so that a narrow link is never a silent one.
+func (v *valve) pass(chunk *stream.StreamChunk, output chan<- *stream.StreamChunk) {
+	const piece = 8 << 10
+	for rest := chunk.Data; len(rest) > 0; {
+		n := len(rest)
+		if rate := v.rate.Load(); rate > 0 {
+			n = min(n, piece)
+			time.Sleep(time.Duration(n) * time.Second / time.Duration(rate))
+		}
+		output <- &stream.StreamChunk{Data: rest[:n], Timestamp: chunk.Timestamp}
+		rest = rest[n:]
+	}
+}
+
+// portsGiven holds every result of ownPort.
+var portsGiven sync.Map
+
+// ownPort returns a port for a link or a node, which gives it up while it is down. So it
+// lies below those of [loopback.FreePort], lest a new standby or pooler take it meanwhile.
+func ownPort() (port int, err error) {
+	const first, count = 10_000, 10_000
+	for range 100 {
+		port = first + rand.IntN(count)
+		if _, given := portsGiven.LoadOrStore(port, true); given {
+			continue
+		}
+		var l net.Listener
+		if l, err = net.Listen("tcp", loopback.Addr(port)); err == nil {
+			return port, l.Close()
+		}
+	}
+	return 0, errors.Join(errors.New("found no free port"), err)
+}
+
 func newLink(upstream string) (*link, error) {
-	port, err := loopback.FreePort()
+	port, err := ownPort()
 	if err != nil {
 		return nil, err
 	}

@@ -5,6 +5,8 @@ package main
 import (
 	"context"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -13,12 +15,14 @@ import (
 	"github.com/postern-outbox/postern/test/chaos/check"
 )
 
-// bug is a mistake that the checker has to catch. It is planted by replacing SQL
-// functions in the run's own database, so the product holds no switch for it.
+// bug is a mistake that the checker has to catch. It is planted by changing the
+// schema in the run's own database, so the product holds no switch for it.
 type bug struct {
 	name string
 	// bodies holds each function's new SQL. The original stays, with _sound added to its name.
 	bodies map[string]string
+	// setup is further SQL, or empty.
+	setup string
 	// faults bring the bug out, and each of the symptoms has to show.
 	faults   string
 	symptoms []check.Violation
@@ -50,6 +54,16 @@ var bugs = []bug{
 		faults:   "subscriber-sigkill,postgres-link-slow",
 		symptoms: []check.Violation{check.OutOfOrder, check.Concurrent},
 	},
+	{
+		name: "key-never-due",
+		// A key that waits for a retry is never woken.
+		setup: `CREATE FUNCTION postern._never_due() RETURNS trigger LANGUAGE plpgsql AS
+				$$BEGIN NEW.due_at := now() + interval '1 day'; RETURN NEW; END$$;
+			CREATE TRIGGER never_due BEFORE INSERT OR UPDATE ON postern.waiting_keys
+				FOR EACH ROW WHEN (NEW.key = 'hot-0' AND NEW.queue = 'webhook') EXECUTE FUNCTION postern._never_due()`,
+		faults:   "webhook-500-to-all",
+		symptoms: []check.Violation{check.Stuck},
+	},
 }
 
 func (b *bug) plant(ctx context.Context, d *database) error {
@@ -65,6 +79,9 @@ func (b *bug) plant(ctx context.Context, d *database) error {
 			if err != nil {
 				return fmt.Errorf("plant %s in %s: %w", b.name, name, err)
 			}
+		}
+		if _, err := conn.Exec(ctx, b.setup); err != nil {
+			return fmt.Errorf("plant %s: %w", b.name, err)
 		}
 		return nil
 	})
@@ -97,9 +114,14 @@ const runsPerBug = 8
 func (b *bug) catch(ctx context.Context, o options) error {
 	o.only = b.faults
 	unseen := slices.Clone(b.symptoms)
-	for range runsPerBug {
+	for root, i := o.dir, 0; i < runsPerBug; i++ {
+		o.dir = filepath.Join(root, fmt.Sprint(b.name, "-", i+1))
+		if err := os.Mkdir(o.dir, 0o700); err != nil {
+			return err
+		}
 		r, err := run(ctx, o, b)
-		if err != nil {
+		// Stuck messages end a run, so that is no error if they are what the bug is for.
+		if expected := slices.Contains(b.symptoms, check.Stuck) && r.Total(check.Stuck) > 0; err != nil && !expected {
 			return err
 		}
 		unseen = slices.DeleteFunc(unseen, func(symptom check.Violation) bool {

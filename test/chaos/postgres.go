@@ -7,6 +7,8 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"sync"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -20,16 +22,23 @@ const clientSlots = 60
 // database is a primary and its synchronous standby. Clients reach the two
 // through the network, and with pooled set through a PgBouncer each as well.
 type database struct {
-	nodes    [2]*pgserver.Server // nil between a failover and the next repair
+	// mu guards a failover against the faults that only look at the primary.
+	mu      sync.Mutex
+	nodes   [2]*pgserver.Server // nil between a failover and the next repair
+	primary int
+
 	poolers  [2]*pgserver.PgBouncer
-	primary  int
 	pooled   bool
 	password string
 	network  network
+	// snapshot is a transaction that stays open until the next repair, or nil.
+	snapshot *pgx.Conn
+	// dir takes the logs.
+	dir string
 }
 
-func (d *database) start(ctx context.Context) (err error) {
-	d.password = rand.Text()
+func (d *database) start(ctx context.Context, dir string) (err error) {
+	d.password, d.dir = rand.Text(), dir
 	// Only processes are killed, never the machine, so fsync would change nothing but the pace.
 	d.nodes[0], err = pgserver.Start(ctx, pgserver.Config{NoFsync: true, Settings: map[string]string{
 		"max_connections":                fmt.Sprint(2 * clientSlots),
@@ -38,19 +47,27 @@ func (d *database) start(ctx context.Context) (err error) {
 		"max_wal_size":                   "128MB", // keeps crash recovery short
 		"wal_keep_size":                  "256MB",
 		"wal_retrieve_retry_interval":    "100ms",
+		"log_lock_waits":                 "on",
+		"log_min_duration_statement":     "2s",
+		"log_parameter_max_length":       "0",
+		"log_autovacuum_min_duration":    "1s",
 	}})
 	if err != nil {
 		return err
 	}
 	err = d.exec(ctx, `CREATE ROLE app LOGIN PASSWORD '`+d.password+`'; GRANT CREATE ON DATABASE postgres TO app;
-		CREATE TABLE ledger (id bigint NOT NULL); GRANT INSERT ON ledger TO app`)
+		CREATE TABLE ledger (first bigint NOT NULL, last bigint NOT NULL); GRANT INSERT ON ledger TO app`)
 	if err != nil {
 		return err
 	}
 	return d.repair(ctx)
 }
 
-func (d *database) server() *pgserver.Server { return d.nodes[d.primary] }
+func (d *database) server() *pgserver.Server {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.nodes[d.primary]
+}
 
 // url is how clients connect: as an ordinary role.
 func (d *database) url(hosts string) string {
@@ -63,13 +80,31 @@ func (d *database) addClient() (string, error) {
 	return d.url(r.hosts()), err
 }
 
-// admin runs use on a superuser's connection straight to the primary.
+// connect makes a superuser's connection straight to the primary.
+func (d *database) connect(ctx context.Context) (*pgx.Conn, error) {
+	primary := d.server()
+	if primary == nil {
+		return nil, errors.New("PostgreSQL has not started")
+	}
+	return pgx.Connect(ctx, primary.URL())
+}
+
+// closeConn takes nil too.
+func closeConn(conn *pgx.Conn) {
+	if conn != nil {
+		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+		defer cancel()
+		_ = conn.Close(ctx)
+	}
+}
+
+// admin runs use on a connection of its own.
 func (d *database) admin(ctx context.Context, use func(*pgx.Conn) error) error {
-	conn, err := pgx.Connect(ctx, d.server().URL())
+	conn, err := d.connect(ctx)
 	if err != nil {
 		return err
 	}
-	defer conn.Close(ctx)
+	defer closeConn(conn)
 	return use(conn)
 }
 
@@ -88,7 +123,7 @@ func (d *database) await(ctx context.Context, what, condition string, args ...an
 			if err := conn.QueryRow(ctx, condition, args...).Scan(&holds); err != nil || holds {
 				return err
 			}
-			return errors.New("it has not happened")
+			return errNotYet
 		})
 	})
 }
@@ -99,7 +134,7 @@ func (d *database) wire(ctx context.Context, node int) (err error) {
 	old, upstream := d.poolers[node], ""
 	d.poolers[node] = nil
 	if old != nil {
-		defer old.Close()
+		defer d.discardPooler(node, old)
 	}
 	switch server := d.nodes[node]; {
 	case server == nil:
@@ -117,8 +152,10 @@ func (d *database) wire(ctx context.Context, node int) (err error) {
 	return err
 }
 
-// repair makes a new standby if the last one was promoted, and waits until it is in step.
+// repair ends an old snapshot, makes a new standby if the last one was promoted, and waits until it is in step.
 func (d *database) repair(ctx context.Context) (err error) {
+	closeConn(d.snapshot)
+	d.snapshot = nil
 	if standby := 1 - d.primary; d.nodes[standby] == nil {
 		if d.nodes[standby], err = d.server().Standby(ctx, pgserver.StandbyConfig{Synchronous: true}); err != nil {
 			return err
@@ -134,14 +171,25 @@ func (d *database) awaitStandby(ctx context.Context) error {
 	return d.await(ctx, "the standby", `SELECT EXISTS (SELECT FROM pg_stat_replication WHERE state = 'streaming' AND sync_state = 'sync')`)
 }
 
+func (d *database) discard(node int, server *pgserver.Server) {
+	keepLog(server.LogFile(), d.dir, fmt.Sprint("postgres-", node))
+	_ = server.Close()
+}
+
+func (d *database) discardPooler(node int, pooler *pgserver.PgBouncer) {
+	keepLog(pooler.LogFile(), d.dir, fmt.Sprint("pgbouncer-", node))
+	_ = pooler.Close()
+}
+
 func (d *database) close() {
+	closeConn(d.snapshot)
 	d.network.close()
 	for i, node := range d.nodes {
 		if d.poolers[i] != nil {
-			_ = d.poolers[i].Close()
+			d.discardPooler(i, d.poolers[i])
 		}
 		if node != nil {
-			_ = node.Close()
+			d.discard(i, node)
 		}
 	}
 }

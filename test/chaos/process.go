@@ -4,14 +4,16 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/postern-outbox/postern/test/chaos/check"
 )
 
 // patience bounds every wait for something that should take a moment.
@@ -31,10 +33,11 @@ type process struct {
 	cmd      *exec.Cmd
 	exited   chan struct{}
 	expected atomic.Bool
+	starts   atomic.Int32
 }
 
 func (p *process) start() error {
-	logFile, err := os.OpenFile(filepath.Join(p.dir, p.name+".log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	logFile, err := openLog(p.dir, p.name)
 	if err != nil {
 		return err
 	}
@@ -46,12 +49,14 @@ func (p *process) start() error {
 		cmd.Stdout = p.output()
 	}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
+	fmt.Fprintln(logFile, "chaos:", check.Now(), "starts", p.name)
 	if err := cmd.Start(); err != nil {
 		return fmt.Errorf("start %s: %w", p.name, err)
 	}
 	exited := make(chan struct{})
 	p.cmd, p.exited = cmd, exited
 	p.expected.Store(false)
+	p.starts.Add(1)
 	go func() {
 		defer close(exited)
 		_ = cmd.Wait()
@@ -88,6 +93,18 @@ func pause(ctx context.Context, d time.Duration) {
 	case <-ctx.Done():
 	}
 }
+
+// until waits for something to hold.
+func until(ctx context.Context, what string, holds func() bool) error {
+	return eventually(ctx, what, func(context.Context) error {
+		if !holds() {
+			return errNotYet
+		}
+		return nil
+	})
+}
+
+var errNotYet = errors.New("it has not happened")
 
 // eventually calls try until it succeeds.
 func eventually(ctx context.Context, what string, try func(context.Context) error) error {

@@ -23,13 +23,18 @@ const (
 	// Besides these, one publisher keeps each transaction open for up to longTransaction.
 	briskPublishers = 4
 	longTransaction = 3 * time.Second
+	// briskRate is the most that they publish per second. Small transactions cost far more per message than large ones.
+	briskRate = 1500
+	// One more publisher makes up what the run's rate lacks, with from half of bulk to all of it in a transaction.
+	bulk = 500
 )
 
-// publishers write messages, each with its ledger row, and keep their own account of them.
+// publishers write messages, each call with a ledger row that lists its ids, and keep their own account of them.
 type publishers struct {
 	pool   *pgxpool.Pool
 	outbox *outbox.Publisher
-	stop   func()
+	// stop ends the steady traffic. It lets transactions finish, so that none commits after the run has drained.
+	stop func()
 
 	transactions, committed atomic.Int64
 
@@ -37,28 +42,27 @@ type publishers struct {
 	messages []check.Message
 }
 
-func startPublishers(ctx context.Context, url string, seed uint64, rate int) (*publishers, error) {
-	cfg, err := dburl.Parse(url + "&pool_max_conns=8")
+func startPublishers(ctx context.Context, url string, o options) (*publishers, error) {
+	cfg, err := dburl.Parse(url + "&pool_max_conns=10")
 	if err != nil {
 		return nil, err
 	}
-	p := &publishers{}
+	// With room for those that roll back, so that no publisher waits while millions are copied.
+	p := &publishers{messages: make([]check.Message, 0, max(o.messages, 0)*5/4)}
 	if p.outbox, err = outbox.New(outbox.Config{}); err != nil {
 		return nil, err
 	}
 	if p.pool, err = pgxpool.NewWithConfig(ctx, cfg); err != nil {
 		return nil, err
 	}
-	// Stopping lets transactions finish, so that none commits after the run has drained.
 	running, stop := context.WithCancel(ctx)
 	var group sync.WaitGroup
 	p.stop = func() {
 		stop()
 		group.Wait()
-		p.pool.Close()
 	}
 	for i := range uint64(briskPublishers + 1) {
-		rng := rand.New(rand.NewPCG(seed, i+1))
+		rng := rand.New(rand.NewPCG(o.seed, i+1))
 		group.Go(func() {
 			for running.Err() == nil {
 				began, hold := time.Now(), time.Duration(0)
@@ -67,11 +71,33 @@ func startPublishers(ctx context.Context, url string, seed uint64, rate int) (*p
 				}
 				// Errors are what faults cause. The ledger says what came of the transaction.
 				n, _ := p.transact(ctx, func(t *transaction) error { return t.improvise(rng, func() { pause(running, hold) }) })
-				pause(running, time.Duration(max(n, 20)*briskPublishers)*time.Second/time.Duration(rate)-time.Since(began))
+				pause(running, time.Duration(max(n, 20)*briskPublishers)*time.Second/time.Duration(min(o.rate, briskRate))-time.Since(began))
 			}
 		})
 	}
+	group.Go(func() {
+		rng := rand.New(rand.NewPCG(o.seed, briskPublishers+2))
+		for start := time.Now(); running.Err() == nil; {
+			began, n := time.Now(), bulk/2+rng.IntN(bulk/2)
+			if float64(p.committed.Load()+int64(n)) <= float64(o.rate)*time.Since(start).Seconds() {
+				_ = p.commit(ctx, randomMessages(rng, n)...)
+			}
+			// It catches up at no more than the rate, lest the end of a fault bring a flood.
+			pause(running, time.Duration(n)*time.Second/time.Duration(o.rate)-time.Since(began))
+		}
+	})
 	return p, nil
+}
+
+// amend changes the account of a message. It reports whether there is one.
+func (p *publishers) amend(id int, change func(*check.Message)) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	known := id >= 0 && id < len(p.messages)
+	if known {
+		change(&p.messages[id])
+	}
+	return known
 }
 
 // transaction is one publisher's open transaction.
@@ -112,6 +138,11 @@ func (p *publishers) transact(ctx context.Context, body func(*transaction) error
 func (p *publishers) commit(ctx context.Context, messages ...outbox.Message) error {
 	_, err := p.transact(ctx, func(t *transaction) error { return t.publish(messages, false) })
 	return err
+}
+
+// insist is commit, tried until it is confirmed. Each try has new ids.
+func (p *publishers) insist(ctx context.Context, messages ...outbox.Message) error {
+	return eventually(ctx, "a publisher's commit", func(ctx context.Context) error { return p.commit(ctx, messages...) })
 }
 
 // improvise makes a few publish calls, undoes some, calls hold, and may ask for a rollback.
@@ -160,7 +191,7 @@ func (t *transaction) inSavepoint(messages []outbox.Message, undo bool) error {
 	return savepoint.Rollback(t.ctx)
 }
 
-// publish gives the messages their ids, and writes them and their ledger rows.
+// publish gives the messages their ids, and writes them and their ledger row.
 func (t *transaction) publish(messages []outbox.Message, inSQL bool) error {
 	now := check.Now()
 	t.mu.Lock()
@@ -174,7 +205,7 @@ func (t *transaction) publish(messages []outbox.Message, inSQL bool) error {
 	}
 	t.mu.Unlock()
 
-	_, err := t.tx.Exec(t.ctx, `INSERT INTO ledger SELECT generate_series($1::bigint, $2::bigint)`, first, first+len(messages)-1)
+	_, err := t.tx.Exec(t.ctx, `INSERT INTO ledger VALUES ($1, $2)`, first, first+len(messages)-1)
 	if err != nil {
 		return err
 	}

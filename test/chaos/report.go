@@ -5,30 +5,36 @@ package main
 import (
 	"errors"
 	"fmt"
-	"os"
 	"runtime"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/dustin/go-humanize"
-	"github.com/nats-io/nats-server/v2/server"
 
 	"github.com/postern-outbox/postern/test/chaos/check"
 )
 
-// repeatLimit is what can be in flight in all subscribers when one fault strikes.
-const repeatLimit = replicas * inFlight
+const (
+	// repeatLimit is what can be in flight in all subscribers when one fault strikes.
+	repeatLimit = replicas * inFlight
+	// repostLimit is the same for the routes into the webhook.
+	repostLimit = replicas * (2*flushSize + batchWorkers*batchSize)
+)
 
-// report is a finished run.
+// report is what is known of a run. Its Result is empty until the messages have been counted.
 type report struct {
 	check.Result
 	options  options
+	episodes []episode
 	took     time.Duration
-	postgres int
-	// pooled counts the faults that struck with PgBouncer in place.
-	pooled int
+	// The servers' versions.
+	postgres       int
+	nats           string
+	streamRefusals int
 }
+
+func (r *report) judged() bool { return len(r.Verdicts) > 0 }
 
 // failure returns nil if every promise was kept.
 func (r *report) failure() error {
@@ -41,13 +47,16 @@ func (r *report) failure() error {
 	for _, example := range r.Examples {
 		problems = append(problems, errors.New(example))
 	}
-	for _, v := range r.Verdicts {
-		name := fmt.Sprint(v.Faults, ", ended at ", time.Unix(0, int64(v.End)).Format(time.TimeOnly))
+	for i, v := range r.Verdicts {
+		name := fmt.Sprintf("episode %d %v, ended at %s", i+1, v.Faults, v.End)
 		if limit := repeatLimit * len(v.Faults); v.Repeated > limit {
 			problems = append(problems, fmt.Errorf("%s: %d repeats, but at most %d can be in flight", name, v.Repeated, limit))
 		}
-		if limit := lease + r.options.grace; v.Resumed > limit {
-			problems = append(problems, fmt.Errorf("%s: delivery resumed after %.1f s; the limit is %s", name, v.Resumed.Seconds(), limit))
+		if limit := repostLimit * len(v.Faults); v.Reposted > limit {
+			problems = append(problems, fmt.Errorf("%s: %d repeats at the webhook, but at most %d can be in flight", name, v.Reposted, limit))
+		}
+		if limit := r.options.resumeLimit(); v.Resumed > limit {
+			problems = append(problems, fmt.Errorf("%s: delivery resumed after %.1f s, for %s; the limit is %s", name, v.Resumed.Seconds(), v.Slowest, limit))
 		}
 	}
 	return errors.Join(problems...)
@@ -67,19 +76,26 @@ func (r *report) markdown() string {
 	r.row(&b, "Three at once", func(faults []string) bool { return len(faults) == 3 })
 	r.row(&b, "**All**", func([]string) bool { return true })
 
-	struck := 0
-	for _, v := range r.Verdicts {
-		struck += len(v.Faults)
+	var all, pooled int
+	for _, e := range r.episodes {
+		if all += len(e.Faults); e.pooled {
+			pooled += len(e.Faults)
+		}
 	}
-	n := func(count int) string { return humanize.Comma(int64(count)) }
-	fmt.Fprintf(&b, "\n- %s faults in %s, %s of them behind PgBouncer. The limits are %s repeats per fault and %s to resume.\n",
-		n(struck), r.took.Round(time.Second), n(r.pooled), n(repeatLimit), lease+r.options.grace)
-	fmt.Fprintf(&b, "- %s messages committed, %s of them without the publisher being told. %s rolled back, and %s were dead-lettered.\n",
-		n(r.Committed), n(r.InDoubt), n(r.RolledBack), n(r.DeadLetters))
-	fmt.Fprintf(&b, "- Handlers ran on %s messages and failed on %s. For %s, no stored outcome was confirmed.\n",
-		n(r.Handlings), n(r.Failures), n(r.Unaccepted))
-	fmt.Fprintf(&b, "- Seed %d, PostgreSQL %d, nats-server %s, all on one %s/%s machine with %d cores.\n",
-		r.options.seed, r.postgres, server.VERSION, runtime.GOOS, runtime.GOARCH, runtime.NumCPU())
+	fmt.Fprintf(&b, "\n- The run struck %s faults in %s, %s of them behind PgBouncer. The lease was %s, and the limit to resume was %s.\n",
+		number(all), r.took.Round(time.Second), number(pooled), r.options.lease, r.options.resumeLimit())
+	fmt.Fprintf(&b, "- Publishers committed %s messages, %s of them without being told, and rolled back %s.\n",
+		number(r.Committed), number(r.InDoubt), number(r.RolledBack))
+	fmt.Fprintf(&b, "- Of %s dead letters, %s could have succeeded: they were among a relay's first %d refusals when the webhook answered 400 to everything.\n",
+		number(r.DeadLetters), number(r.Excused), deadLettersPerOutage)
+	fmt.Fprintf(&b, "- Handlers ran on %s messages and failed on %s. A fault kept %s of their outcomes from being confirmed as stored.\n",
+		number(r.Handlings), number(r.Failures), number(r.Unaccepted))
+	fmt.Fprintf(&b, "- The webhook refused %s requests, and the full stream refused at least %s messages.\n", number(r.Refusals), number(r.streamRefusals))
+	if r.Unfinished > 0 {
+		fmt.Fprintf(&b, "- The run was cut short with %s more messages in the outbox, which count as neither lost nor stuck.\n", number(r.Unfinished))
+	}
+	fmt.Fprintf(&b, "- The seed was %d. PostgreSQL %d, nats-server %s and all clients shared one %s/%s machine with %d cores.\n",
+		r.options.seed, r.postgres, r.nats, runtime.GOOS, runtime.GOARCH, runtime.NumCPU())
 	return b.String()
 }
 
@@ -95,7 +111,7 @@ func (r *report) row(b *strings.Builder, title string, match func(faults []strin
 		for kind, n := range v.Broken {
 			broken[kind] += n
 		}
-		repeated, mostRepeated = repeated+v.Repeated, max(mostRepeated, v.Repeated)
+		repeated, mostRepeated = repeated+v.Repeated+v.Reposted, max(mostRepeated, v.Repeated+v.Reposted)
 		resumed, caughtUp = append(resumed, v.Resumed), append(caughtUp, v.CaughtUp)
 	}
 	if len(resumed) == 0 {
@@ -113,18 +129,4 @@ func medianAndWorst(times []time.Duration) string {
 	return fmt.Sprintf("%.1f / %.1f", times[len(times)/2].Seconds(), slices.Max(times).Seconds())
 }
 
-const beginMarker, endMarker = "<!-- chaos:begin -->", "<!-- chaos:end -->"
-
-// replaceSection puts text between the markers in a page, and leaves the rest as it is.
-func replaceSection(path, text string) error {
-	page, err := os.ReadFile(path)
-	if err != nil {
-		return err
-	}
-	before, rest, _ := strings.Cut(string(page), beginMarker)
-	_, after, found := strings.Cut(rest, endMarker)
-	if !found {
-		return fmt.Errorf("%s needs %s and then %s, to say where the table goes", path, beginMarker, endMarker)
-	}
-	return os.WriteFile(path, []byte(before+beginMarker+"\n"+text+endMarker+after), 0o644)
-}
+func number(n int) string { return humanize.Comma(int64(n)) }

@@ -9,14 +9,15 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
+	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/postern-outbox/postern/outbox"
 	"github.com/postern-outbox/postern/test/chaos/check"
 )
 
@@ -25,22 +26,27 @@ const replicas = 2
 
 // rig is the system under test.
 type rig struct {
+	options
 	db                  database
 	nats                cluster
 	relays, subscribers []*process
+	webhook             webhook
 	publishers          *publishers
 	journal             journal
+	// striking counts the faults at work, for which messages may wait.
+	striking atomic.Int32
 }
 
 // start brings everything up, with bug planted unless it is nil. Close the rig even if that fails.
-func (r *rig) start(ctx context.Context, o options, bug *bug, died func(error)) error {
+func (r *rig) start(ctx context.Context, bug *bug, died func(error)) error {
 	var servers errgroup.Group
-	servers.Go(func() error { return r.nats.start(ctx, o.dir, died) })
-	servers.Go(func() error { return r.db.start(ctx) })
+	servers.Go(func() error { return r.nats.start(ctx, r.dir, r.natsServer, died) })
+	servers.Go(func() error { return r.db.start(ctx, r.dir) })
+	servers.Go(r.webhook.start)
 	if err := servers.Wait(); err != nil {
 		return err
 	}
-	migrate := exec.CommandContext(ctx, o.postern, "migrate", "up")
+	migrate := exec.CommandContext(ctx, r.postern, "migrate", "up")
 	migrate.Env = []string{"POSTERN_DATABASE_URL=" + r.db.url(r.db.server().Addr())}
 	if output, err := migrate.CombinedOutput(); err != nil {
 		return fmt.Errorf("postern migrate up: %w\n%s", err, output)
@@ -53,10 +59,10 @@ func (r *rig) start(ctx context.Context, o options, bug *bug, died func(error)) 
 
 	r.journal.lingerers = map[string][]*process{}
 	for i := range replicas {
-		relay := &process{name: fmt.Sprint("relay-", i), dir: o.dir, died: died}
-		sub := &process{name: fmt.Sprint("subscriber-", i), dir: o.dir, died: died}
+		relay := &process{name: fmt.Sprint("relay-", i), dir: r.dir, died: died}
+		sub := &process{name: fmt.Sprint("subscriber-", i), dir: r.dir, died: died}
 		r.relays, r.subscribers = append(r.relays, relay), append(r.subscribers, sub)
-		if err := errors.Join(r.startRelay(relay, o.postern), r.startSubscriber(sub)); err != nil {
+		if err := errors.Join(r.startRelay(relay), r.startSubscriber(sub)); err != nil {
 			return err
 		}
 	}
@@ -64,13 +70,28 @@ func (r *rig) start(ctx context.Context, o options, bug *bug, died func(error)) 
 	if err != nil {
 		return err
 	}
-	if r.publishers, err = startPublishers(ctx, url, o.seed, o.rate); err != nil {
+	if r.publishers, err = startPublishers(ctx, url, r.options); err != nil {
 		return err
 	}
 	return errors.Join(r.awaitDelivery(ctx), r.repair(ctx))
 }
 
-func (r *rig) startRelay(p *process, postern string) error {
+// routesYAML gives the stream's route the defaults. The webhook's route retries
+// quickly, so that a message that it never takes is dead within the limit.
+const routesYAML = `routes:
+  - from: %s
+    to: %s
+  - from: %s
+    to: %s
+    batch_size: %d
+    concurrency: %d
+    flush_size: %d
+    max_attempts: 6
+    retry_first: 20ms
+    retry_limit: 500ms
+`
+
+func (r *rig) startRelay(p *process) error {
 	url, err := r.db.addClient()
 	if err != nil {
 		return err
@@ -79,9 +100,14 @@ func (r *rig) startRelay(p *process, postern string) error {
 	if err != nil {
 		return err
 	}
+	config := filepath.Join(r.dir, p.name+".yaml")
+	routes := fmt.Appendf(nil, routesYAML,
+		relayQueue, "nats://"+toNATS.hosts()+"/"+streamName, webhookQueue, r.webhook.url, batchSize, batchWorkers, flushSize)
+	if err := os.WriteFile(config, routes, 0o600); err != nil {
+		return err
+	}
 	p.env = []string{"POSTERN_DATABASE_URL=" + url}
-	p.argv = []string{postern, "relay", "--from", relayQueue, "--to", "nats://" + toNATS.hosts() + "/" + streamName,
-		"--lease", lease.String(), "--shutdown-timeout", shutdownTimeout.String()}
+	p.argv = []string{r.postern, "relay", "--config", config, "--lease", r.lease.String(), "--shutdown-timeout", shutdownTimeout.String()}
 	return p.start()
 }
 
@@ -94,29 +120,9 @@ func (r *rig) startSubscriber(p *process) error {
 	if err != nil {
 		return err
 	}
-	p.argv, p.env = []string{self, subscriberRole}, []string{"POSTERN_DATABASE_URL=" + url}
+	p.argv, p.env = []string{self, subscriberRole, r.lease.String()}, []string{"POSTERN_DATABASE_URL=" + url}
 	p.output = func() io.Writer { return r.journal.newPage(p) }
 	return p.start()
-}
-
-// awaitDelivery sends a message to each queue, and waits until those and all before them have left.
-// It only paces the run: the checker times the recovery from what arrived.
-func (r *rig) awaitDelivery(ctx context.Context) error {
-	err := eventually(ctx, "a publisher's commit", func(ctx context.Context) error {
-		var probes []outbox.Message
-		for _, queue := range queues {
-			probes = append(probes, outbox.Message{Queue: queue, Payload: []byte{succeed}})
-		}
-		return r.publishers.commit(ctx, probes...)
-	})
-	if err != nil {
-		return err
-	}
-	return r.awaitDrained(ctx)
-}
-
-func (r *rig) awaitDrained(ctx context.Context) error {
-	return r.db.await(ctx, "the queues to drain", `SELECT NOT EXISTS (SELECT FROM postern.messages WHERE created_at <= $1)`, time.Now())
 }
 
 // repair restores the redundancy that the next fault may use up.
@@ -125,38 +131,78 @@ func (r *rig) repair(ctx context.Context) error {
 	return errors.Join(err, r.db.repair(ctx))
 }
 
-// collect stops the clients and reads what happened. The publishers have stopped already.
-func (r *rig) collect(ctx context.Context) (h check.History, err error) {
+// collect stops the clients and reads what happened. With stuck set, they leave their goroutines' stacks in their logs.
+func (r *rig) collect(ctx context.Context, stuck bool) (h check.History, err error) {
+	r.publishers.stop()
+	signal := syscall.SIGTERM
+	if stuck {
+		signal = syscall.SIGQUIT
+	}
 	for _, p := range slices.Concat(r.relays, r.subscribers) {
-		if err := p.end(syscall.SIGTERM); err != nil {
+		if err := p.end(signal); err != nil {
 			return h, err
 		}
+	}
+	// The run may have been cut short while the server was down.
+	if err := r.db.server().Start(ctx); err != nil {
+		return h, err
+	}
+	// The database comes first: whatever has left the outbox by then must be at its destination.
+	if err := r.db.admin(ctx, func(conn *pgx.Conn) error {
+		return pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.RepeatableRead}, func(tx pgx.Tx) (err error) {
+			h.DeadLetters, err = r.readTables(ctx, tx)
+			return err
+		})
+	}); err != nil {
+		return h, err
 	}
 	copies, err := r.nats.read(ctx)
 	if err != nil {
 		return h, err
 	}
-	h = check.History{Messages: r.publishers.messages, Deliveries: append(r.journal.deliveries(), copies...), Lease: lease}
-	err = r.db.admin(ctx, func(conn *pgx.Conn) error {
-		var id int
-		rows, _ := conn.Query(ctx, `SELECT id FROM ledger`)
-		_, err := pgx.ForEachRow(rows, []any{&id}, func() error {
-			h.Messages[id].InLedger = true
-			return nil
-		})
-		if err != nil {
-			return err
+	requests, outages := r.webhook.history()
+	h.Messages, h.Deliveries = r.publishers.messages, slices.Concat(r.journal.deliveries(), copies, requests)
+	h.Outages, h.Lease = outages, r.lease
+	return h, nil
+}
+
+// readTables marks the messages that are in the ledger and in the outbox, and returns the dead letters.
+func (r *rig) readTables(ctx context.Context, tx pgx.Tx) (dead []check.DeadLetter, err error) {
+	var first, last int
+	rows, _ := tx.Query(ctx, `SELECT first, last FROM ledger`)
+	if _, err := pgx.ForEachRow(rows, []any{&first, &last}, func() error {
+		for id := first; id <= last; id++ {
+			r.publishers.messages[id].InLedger = true
 		}
-		var text string
-		var diedAt time.Time
-		rows, _ = conn.Query(ctx, `SELECT id, died_at FROM postern.dead_letters`)
-		_, err = pgx.ForEachRow(rows, []any{&text, &diedAt}, func() error {
-			h.DeadLetters = append(h.DeadLetters, check.DeadLetter{ID: parseID(text), At: check.At(diedAt)})
-			return nil
-		})
+		return nil
+	}); err != nil {
+		return nil, err
+	}
+	var id string
+	rows, _ = tx.Query(ctx, `SELECT id FROM postern.messages`)
+	if _, err := pgx.ForEachRow(rows, []any{&id}, func() error {
+		if !r.publishers.amend(parseID(id), func(m *check.Message) { m.InOutbox = true }) {
+			return fmt.Errorf("the outbox holds a message %q that nobody published", id)
+		}
+		return nil
+	}); err != nil {
+		return nil, err
+	}
+	// The table ends with the server, and its errors explain a message that is wrongly dead.
+	file, err := openLog(r.dir, "dead-letters")
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	var diedAt time.Time
+	var row string
+	rows, _ = tx.Query(ctx, `SELECT id, died_at, to_jsonb(d) - 'payload' FROM postern.dead_letters d ORDER BY died_at`)
+	_, err = pgx.ForEachRow(rows, []any{&id, &diedAt, &row}, func() error {
+		dead = append(dead, check.DeadLetter{ID: parseID(id), At: check.At(diedAt)})
+		_, err := fmt.Fprintln(file, row)
 		return err
 	})
-	return h, err
+	return dead, err
 }
 
 func (r *rig) close() {
@@ -165,7 +211,9 @@ func (r *rig) close() {
 	}
 	r.db.close()
 	r.nats.close()
+	r.webhook.close()
 	if r.publishers != nil {
 		r.publishers.stop()
+		r.publishers.pool.Close()
 	}
 }

@@ -34,7 +34,7 @@ func (s *schedule) next() (faults []fault, rng *rand.Rand) {
 		size = 2 + s.rng.IntN(2)
 	}
 	s.deck = slices.DeleteFunc(s.deck, func(f fault) bool {
-		fits := len(faults) < size && !slices.ContainsFunc(faults, func(other fault) bool { return other.target == f.target })
+		fits := len(faults) < size && !slices.ContainsFunc(faults, func(other fault) bool { return other.target&f.target != 0 })
 		if fits {
 			faults = append(faults, f)
 		}

@@ -43,9 +43,10 @@ type handlers struct {
 }
 
 // runSubscriber is a subscriber's process: an application that uses the library.
-func runSubscriber(ctx context.Context, url string) error {
-	if url == "" {
-		return errors.New("a subscriber is started by the harness, which gives it its database")
+func runSubscriber(ctx context.Context, url, leaseText string) error {
+	lease, err := time.ParseDuration(leaseText)
+	if url == "" || err != nil {
+		return errors.New("a subscriber is started by the harness, which gives it its database and its lease")
 	}
 	cfg, err := dburl.Parse(url)
 	if err != nil {
@@ -83,16 +84,16 @@ var errScripted = errors.New("the message's script says to fail")
 func (h *handlers) handle(_ context.Context, batch []*subscriber.Message) []error {
 	start := check.Now()
 	time.Sleep(rand.N(3 * time.Millisecond)) // so that calls that may not overlap have the chance to
-	errs, stuck := make([]error, len(batch)), map[string]bool{}
+	errs, failedKeys := make([]error, len(batch)), map[string]bool{}
 	var handled []*subscriber.Message
 	var deliveries []check.Delivery
 	at := start
 	for i, m := range batch {
-		if stuck[m.Key] {
+		if failedKeys[m.Key] {
 			continue // it comes back, whatever is returned for it
 		}
 		errs[i] = act(m)
-		stuck[m.Key] = errs[i] != nil && m.Key != ""
+		failedKeys[m.Key] = errs[i] != nil && m.Key != ""
 		at = max(at+1, check.Now())
 		handled = append(handled, m)
 		deliveries = append(deliveries, check.Delivery{ID: parseID(m.ID), Sum: checksum(m.Queue, m.Key, m.Payload), At: at, Succeeded: errs[i] == nil})
@@ -116,7 +117,7 @@ func act(m *subscriber.Message) error {
 	switch script := m.Payload[0]; {
 	case script == reject:
 		return subscriber.Reject(errScripted)
-	case script == failAlways, script == failOnce && m.Attempt <= 1, script == failTwice && m.Attempt <= 2:
+	case fails(script, m.Attempt-1):
 		return errScripted
 	case script == linger:
 		writeJournal(os.Stdout, entry{Lingering: m.ID})

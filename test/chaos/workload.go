@@ -3,6 +3,7 @@
 package main
 
 import (
+	"encoding/binary"
 	"fmt"
 	"hash/crc32"
 	"math/rand/v2"
@@ -13,20 +14,17 @@ import (
 
 // The queues are named after what reads them.
 const (
-	singleQueue = "single"
-	batchQueue  = "batch"
-	relayQueue  = "relay"
+	singleQueue  = "single"
+	batchQueue   = "batch"
+	relayQueue   = "relay"
+	webhookQueue = "webhook"
 )
 
-var queues = []string{singleQueue, batchQueue, relayQueue}
+var queues = []string{singleQueue, batchQueue, relayQueue, webhookQueue}
 
-const (
-	// lease is short so that hundreds of faults fit in minutes.
-	lease           = 2 * time.Second
-	shutdownTimeout = 3 * time.Second
-)
+const shutdownTimeout = 3 * time.Second
 
-// script is a payload's first byte, and tells the handler what to do.
+// script is a payload's first byte, and tells the handler or the webhook what to do.
 type script = byte
 
 const (
@@ -37,22 +35,52 @@ const (
 	reject
 	// linger takes long enough for the harness to freeze the process in mid-call.
 	linger
+	// These two are for the webhook, and name its answer.
+	forbidden
+	notFound
 )
 
-func doomed(s script) bool { return s == failAlways || s == reject }
+func doomed(s script) bool { return s == failAlways || s == reject || s == forbidden || s == notFound }
 
-func randomMessage(rng *rand.Rand) outbox.Message {
-	m := outbox.Message{Queue: queues[rng.IntN(len(queues))], Payload: make([]byte, 32+rng.IntN(224))}
-	for i := range m.Payload {
-		m.Payload[i] = byte(rng.Uint32())
+// fails reports whether a script calls for one more failure.
+func fails(s script, failures int) bool {
+	return s == failAlways || s == failOnce && failures < 1 || s == failTwice && failures < 2
+}
+
+// All publishers share the keys, so their transactions interleave within a key. The
+// names are made once, as the harness keeps one for each of millions of messages.
+var hotKeys, coldKeys = keyNames("hot-", 8), keyNames("key-", 1000)
+
+func keyNames(prefix string, n int) []string {
+	names := make([]string, n)
+	for i := range names {
+		names[i] = fmt.Sprint(prefix, i)
 	}
-	// All publishers share the keys, so their transactions interleave within a key.
+	return names
+}
+
+func randomKey(rng *rand.Rand) string {
 	switch n := rng.IntN(10); {
 	case n < 2:
-		m.Key = fmt.Sprint("hot-", rng.IntN(8))
+		return hotKeys[rng.IntN(len(hotKeys))]
 	case n < 7:
-		m.Key = fmt.Sprint("key-", rng.IntN(1000))
+		return coldKeys[rng.IntN(len(coldKeys))]
 	}
+	return ""
+}
+
+// randomPayload does not compress, and has the script to succeed.
+func randomPayload(rng *rand.Rand, size int) []byte {
+	payload := make([]byte, 1, size+8)
+	for payload[0] = succeed; len(payload) < size; {
+		payload = binary.LittleEndian.AppendUint64(payload, rng.Uint64())
+	}
+	return payload[:size]
+}
+
+func randomMessage(rng *rand.Rand) outbox.Message {
+	// The webhook takes a request per message, so it gets a tenth of them and the others three tenths each.
+	m := outbox.Message{Queue: queues[rng.IntN(10)/3], Key: randomKey(rng), Payload: randomPayload(rng, 32+rng.IntN(224))}
 	switch n := rng.IntN(10_000); {
 	case n < 3:
 		m.Payload[0] = reject
@@ -62,8 +90,6 @@ func randomMessage(rng *rand.Rand) outbox.Message {
 		m.Payload[0] = failTwice
 	case n < 100:
 		m.Payload[0] = failOnce
-	default:
-		m.Payload[0] = succeed
 	}
 	if m.Queue == relayQueue && doomed(m.Payload[0]) {
 		m.Subject = "no..such.subject" // NATS cannot carry it

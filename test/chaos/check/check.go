@@ -14,8 +14,10 @@ type Violation int
 
 // The violations. Each counts messages.
 const (
-	// Lost is a committed message that neither succeeded nor reached the dead letters.
+	// Lost is a committed message that left the outbox, but neither succeeded nor reached the dead letters.
 	Lost Violation = iota
+	// Stuck is a message that was still in the outbox when the run had given it its time.
+	Stuck
 	// RolledBack is a message that arrived though the ledger does not have it.
 	RolledBack
 	// Altered is a message that arrived with another queue, key or payload.
@@ -28,7 +30,7 @@ const (
 	Unfenced
 	// StoredTwice is a message with more than one copy in the stream.
 	StoredTwice
-	// WronglyDead is a dead letter that could have succeeded.
+	// WronglyDead is a dead letter that could have succeeded, and that no outage allows for.
 	WronglyDead
 	// Violations is their number.
 	Violations
@@ -36,7 +38,7 @@ const (
 
 func (v Violation) String() string {
 	return [Violations]string{
-		"lost", "delivered though rolled back", "altered", "out of order", "concurrent in a key",
+		"lost", "stuck", "delivered though rolled back", "altered", "out of order", "concurrent in a key",
 		"unfenced", "stored twice", "wrongly dead",
 	}[v]
 }
@@ -45,14 +47,17 @@ func (v Violation) String() string {
 type Verdict struct {
 	Episode
 	Broken [Violations]int
-	// Repeated counts the successful handlings beyond each message's first.
-	Repeated int
+	// Repeated counts the successful handlings beyond each message's first, and
+	// Reposted the same for the requests that the webhook took.
+	Repeated, Reposted int
 	// CaughtUp runs from the faults' end until everything committed by then, and
 	// each queue's next message, had succeeded or died. It leaves out what was lost.
 	CaughtUp time.Duration
 	// Resumed is the longest that one of those messages waited, not counting its
 	// time in line behind earlier ones of its key, which grows with the outage.
 	Resumed time.Duration
+	// Slowest describes the message that waited for that long.
+	Slowest string
 }
 
 // Result is the judgement of a history.
@@ -62,6 +67,12 @@ type Result struct {
 	Examples []string
 
 	Committed, RolledBack, DeadLetters int
+	// Excused counts the dead letters that could have succeeded, but are within an outage's allowance.
+	Excused int
+	// Unfinished counts the messages that were left in the outbox without having had their time.
+	Unfinished int
+	// Refusals counts the requests that the webhook did not take.
+	Refusals int
 	// InDoubt counts the messages that committed without their publisher being told.
 	InDoubt int
 	// Handlings counts what handlers did, Failures those that failed, and
@@ -94,11 +105,13 @@ type judge struct {
 	History
 	result Result
 	fates  []fate
+	// excused counts, for each outage, the dead letters that it answers for.
+	excused []int
 }
 
 // Judge checks a history. It reorders the deliveries.
 func Judge(h History) Result {
-	j := &judge{History: h, fates: make([]fate, len(h.Messages))}
+	j := &judge{History: h, fates: make([]fate, len(h.Messages)), excused: make([]int, len(h.Outages))}
 	for _, e := range h.Episodes {
 		j.result.Verdicts = append(j.result.Verdicts, Verdict{Episode: e})
 	}
@@ -154,8 +167,28 @@ func (j *judge) gatherFates() {
 		f := &j.fates[dead.ID]
 		f.dead, f.settled = true, min(f.settled, dead.At)
 		if !j.Messages[dead.ID].Doomed {
-			j.report(WronglyDead, dead.ID, dead.At, "it is not one of those that must fail")
+			j.checkDeath(dead)
 		}
+	}
+}
+
+// checkDeath judges a dead letter that could have succeeded, by the last answer that it got.
+func (j *judge) checkDeath(dead DeadLetter) {
+	outage := -1
+	if tries := j.fates[dead.ID].deliveries; len(tries) > 0 {
+		last := tries[len(tries)-1]
+		outage = slices.IndexFunc(j.Outages, func(o Outage) bool {
+			return last.To == Webhook && !last.Succeeded && o.Start <= last.At && last.At <= o.End
+		})
+	}
+	switch {
+	case outage < 0:
+		j.report(WronglyDead, dead.ID, dead.At, "it is not one of those that must fail")
+	case j.excused[outage] == j.Outages[outage].Allowance:
+		j.report(WronglyDead, dead.ID, dead.At, fmt.Sprintf("the outage had cost its %d dead letters already", j.excused[outage]))
+	default:
+		j.excused[outage]++
+		j.result.Excused++
 	}
 }
 
@@ -163,12 +196,17 @@ func (j *judge) gatherFates() {
 func (j *judge) checkMessage(id int) {
 	m, f, r := j.Messages[id], j.fates[id], &j.result
 	switch {
-	case m.InLedger && f.settled == never:
-		j.report(Lost, id, m.Published, "it is in the ledger")
+	case m.InLedger && f.settled == never && !m.InOutbox:
+		j.report(Lost, id, m.Published, "it is in the ledger, and has left the outbox")
 	case !m.InLedger && m.Committed != 0:
 		j.report(Lost, id, m.Published, "its commit was confirmed, but the database lost it")
 	case !m.InLedger && (f.dead || len(f.deliveries) > 0):
 		j.report(RolledBack, id, m.Published, "it is not in the ledger")
+	case m.Overdue != 0:
+		j.report(Stuck, id, m.Overdue, fmt.Sprintf("it was still in the outbox %s after it was published; it arrived %d times",
+			time.Duration(m.Overdue-m.Published).Round(time.Millisecond), len(f.deliveries)))
+	case m.InOutbox:
+		r.Unfinished++
 	}
 	r.Committed += count(m.InLedger)
 	r.RolledBack += count(!m.InLedger)
@@ -177,19 +215,27 @@ func (j *judge) checkMessage(id int) {
 	if i := slices.IndexFunc(f.deliveries, func(d Delivery) bool { return d.Sum != m.Sum }); i >= 0 {
 		j.report(Altered, id, f.deliveries[i].At, "its checksum differs")
 	}
-	successes, copies := 0, 0
+	successes := 0
 	for _, d := range f.deliveries {
-		if d.Call == 0 {
-			if copies++; copies == 2 {
+		successes += count(d.Succeeded)
+		again := d.Succeeded && successes > 1
+		switch d.To {
+		case Stream:
+			if successes == 2 {
 				j.report(StoredTwice, id, d.At, "the stream has a second copy")
 			}
-			continue
-		}
-		r.Handlings++
-		r.Failures += count(!d.Succeeded)
-		r.Unaccepted += count(!d.Accepted)
-		if successes += count(d.Succeeded); d.Succeeded && successes > 1 {
-			j.verdictAt(d.At).Repeated++
+		case Webhook:
+			r.Refusals += count(!d.Succeeded)
+			if again {
+				j.verdictAt(d.At).Reposted++
+			}
+		case Handler:
+			r.Handlings++
+			r.Failures += count(!d.Succeeded)
+			r.Unaccepted += count(!d.Accepted)
+			if again {
+				j.verdictAt(d.At).Repeated++
+			}
 		}
 	}
 }
@@ -213,10 +259,13 @@ func (j *judge) report(v Violation, id int, at Moment, why string) {
 	if j.result.Total(v) > maxExamples {
 		return
 	}
+	j.result.Examples = append(j.result.Examples, fmt.Sprintf("%s: %s at %s, under %q: %s", v, j.describe(id), at, verdict.Faults, why))
+}
+
+func (j *judge) describe(id int) string {
 	name := fmt.Sprint("message ", id)
 	if id >= 0 && id < len(j.Messages) {
 		name += fmt.Sprintf(" (queue %s, key %q)", j.Messages[id].Queue, j.Messages[id].Key)
 	}
-	j.result.Examples = append(j.result.Examples, fmt.Sprintf("%s: %s at %s, under %q: %s",
-		v, name, time.Unix(0, int64(at)).Format("15:04:05.000000"), verdict.Faults, why))
+	return name
 }

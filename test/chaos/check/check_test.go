@@ -25,7 +25,17 @@ func call(id int, start, end check.Moment) check.Delivery {
 }
 
 func stored(id int, at check.Moment) check.Delivery {
-	return check.Delivery{ID: id, At: at, Succeeded: true}
+	return check.Delivery{ID: id, To: check.Stream, At: at, Succeeded: true}
+}
+
+func posted(id int, at check.Moment) check.Delivery {
+	return check.Delivery{ID: id, To: check.Webhook, At: at, Succeeded: true}
+}
+
+// left is m, still in the outbox at the end. The run gave up on it at overdue, unless that is zero.
+func left(m check.Message, overdue check.Moment) check.Message {
+	m.InOutbox, m.Overdue = true, overdue
+	return m
 }
 
 func refused(d check.Delivery) check.Delivery {
@@ -53,12 +63,16 @@ func TestViolations(t *testing.T) {
 	a, b := keyed(1, 1, 2), keyed(2, 3, 4) // a precedes b
 	doomed, unkeyed, elsewhere := a, a, b
 	doomed.Doomed, unkeyed.Key, elsewhere.Queue = true, "", "other"
+	late := a
+	late.Overdue = 50
+	outage := []check.Outage{{Start: 10, End: 20, Allowance: 1}}
 	rolledBack := check.Message{Queue: "q", Key: "k", Published: 1}
 
 	for name, c := range map[string]struct {
 		messages   messages
 		deliveries deliveries
 		dead       dead
+		outages    []check.Outage
 		want       broken
 	}{
 		"all is well":         {messages: messages{a, b, rolledBack}, deliveries: deliveries{call(1, 20, 21), call(0, 10, 11)}},
@@ -67,6 +81,39 @@ func TestViolations(t *testing.T) {
 		"doomed but not dead": {messages: messages{doomed}, want: broken{check.Lost: 1}},
 		"in doubt and lost":   {messages: messages{keyed(1, 1, 0)}, want: broken{check.Lost: 1}},
 		"a commit undone":     {messages: messages{{Committed: 2}}, want: broken{check.Lost: 1}},
+
+		"a key that never moves":      {messages: messages{left(a, 50), left(b, 50)}, want: broken{check.Stuck: 2}},
+		"retried for ever":            {messages: messages{left(doomed, 50)}, deliveries: deliveries{failed(posted(0, 10))}, want: broken{check.Stuck: 1}},
+		"delivered but never removed": {messages: messages{left(a, 50)}, deliveries: deliveries{stored(0, 10)}, want: broken{check.Stuck: 1}},
+		"delivered after its time":    {messages: messages{late}, deliveries: deliveries{stored(0, 60)}, want: broken{check.Stuck: 1}},
+		"stuck and then gone":         {messages: messages{late}, want: broken{check.Lost: 1}},
+		"one lost and one stuck":      {messages: messages{a, left(b, 50)}, want: broken{check.Lost: 1, check.Stuck: 1}},
+		"a run that was cut short":    {messages: messages{left(a, 0)}},
+		"stuck and overtaken": {
+			messages: messages{left(a, 50), b}, deliveries: deliveries{stored(1, 10)}, want: broken{check.Stuck: 1, check.OutOfOrder: 1},
+		},
+
+		"posted twice": {messages: messages{a}, deliveries: deliveries{posted(0, 10), posted(0, 11)}},
+		"posted behind a refusal": {
+			messages: messages{a, b}, deliveries: deliveries{failed(posted(0, 10)), posted(1, 11), posted(0, 12)}, want: broken{check.OutOfOrder: 1},
+		},
+		"dead within an outage's allowance": {messages: messages{a}, deliveries: deliveries{failed(posted(0, 15))}, dead: dead{{0, 25}}, outages: outage},
+		"dead beyond the allowance": {
+			messages: messages{unkeyed, unkeyed, unkeyed}, deliveries: deliveries{failed(posted(0, 11)), failed(posted(1, 12)), failed(posted(2, 13))},
+			dead: dead{{0, 14}, {1, 14}, {2, 14}}, outages: outage, want: broken{check.WronglyDead: 2},
+		},
+		"the doomed use up no allowance": {
+			messages: messages{doomed, unkeyed}, deliveries: deliveries{failed(posted(0, 11)), failed(posted(1, 12))},
+			dead: dead{{0, 14}, {1, 14}}, outages: outage,
+		},
+		"dead in an outage without a refusal": {messages: messages{a}, dead: dead{{0, 15}}, outages: outage, want: broken{check.WronglyDead: 1}},
+		"dead in another destination's outage": {
+			messages: messages{a}, deliveries: deliveries{failed(call(0, 14, 15))}, dead: dead{{0, 16}}, outages: outage, want: broken{check.WronglyDead: 1},
+		},
+		"dead of a failure after the outage": {
+			messages: messages{a}, deliveries: deliveries{failed(posted(0, 15)), failed(posted(0, 21))}, dead: dead{{0, 22}}, outages: outage,
+			want: broken{check.WronglyDead: 1},
+		},
 
 		"rolled back but handled": {messages: messages{rolledBack}, deliveries: deliveries{failed(call(0, 10, 11))}, want: broken{check.RolledBack: 1}},
 		"unknown ids":             {deliveries: deliveries{stored(-1, 10), stored(7, 11)}, want: broken{check.RolledBack: 2}},
@@ -113,7 +160,7 @@ func TestViolations(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			result := check.Judge(check.History{
-				Messages: c.messages, Deliveries: c.deliveries, DeadLetters: c.dead, Episodes: []check.Episode{{}}, Lease: lease,
+				Messages: c.messages, Deliveries: c.deliveries, DeadLetters: c.dead, Outages: c.outages, Episodes: []check.Episode{{}}, Lease: lease,
 			})
 			for v := range check.Violations {
 				assert.Equal(t, c.want[v], result.Total(v), "%s: %q", v, result.Examples)
@@ -140,6 +187,36 @@ func TestEachEpisodeAnswersForItsOwnTime(t *testing.T) {
 	assert.Equal(t, []int{0, 1, 1}, lost)
 	assert.Equal(t, []int{3, 1, 1}, []int{result.Committed, result.InDoubt, result.RolledBack})
 	assert.Equal(t, []int{4, 1, 2}, []int{result.Handlings, result.Failures, result.Unaccepted})
+}
+
+func TestCountsWhatIsNoViolation(t *testing.T) {
+	committed := check.Message{Published: 1, Committed: 2, InLedger: true}
+	result := check.Judge(check.History{
+		Messages:    []check.Message{committed, committed, left(committed, 0)},
+		Deliveries:  []check.Delivery{failed(posted(0, 10)), failed(posted(1, 11)), posted(1, 30), posted(1, 31)},
+		DeadLetters: []check.DeadLetter{{ID: 0, At: 12}},
+		Outages:     []check.Outage{{Start: 10, End: 20, Allowance: 10}},
+		Episodes:    []check.Episode{{}},
+	})
+	assert.Empty(t, result.Examples)
+	assert.Equal(t, []int{1, 1, 2, 0}, []int{result.Excused, result.Unfinished, result.Refusals, result.Handlings})
+	assert.Equal(t, []int{0, 1}, []int{result.Verdicts[0].Repeated, result.Verdicts[0].Reposted})
+}
+
+func TestAMessageIsOwedByEveryEpisodeThatItOutlasts(t *testing.T) {
+	result := check.Judge(check.History{
+		Messages: []check.Message{
+			{Queue: "a", Key: "slow", Published: 1, Committed: 2, InLedger: true}, {Queue: "b", Published: 510, Committed: 511, InLedger: true},
+		},
+		Deliveries: []check.Delivery{stored(0, 350), stored(1, 520)},
+		Episodes:   []check.Episode{{End: 100, Until: 200}, {End: 300, Until: 400}, {End: 500, Until: 600}},
+	})
+	var resumed []time.Duration
+	for _, v := range result.Verdicts {
+		resumed = append(resumed, v.Resumed)
+	}
+	assert.Equal(t, []time.Duration{250, 50, 20}, resumed)
+	assert.Equal(t, `message 0 (queue a, key "slow")`, result.Verdicts[1].Slowest)
 }
 
 func TestRecovery(t *testing.T) {

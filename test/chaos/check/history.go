@@ -12,6 +12,9 @@ type Moment int64
 // At converts a time.
 func At(t time.Time) Moment { return Moment(t.UnixNano()) }
 
+// String gives the time of day, as the logs do.
+func (m Moment) String() string { return time.Unix(0, int64(m)).Format("15:04:05.000000") }
+
 // Now reads the clock.
 func Now() Moment { return At(time.Now()) }
 
@@ -24,6 +27,7 @@ type History struct {
 	DeadLetters []DeadLetter
 	// Episodes follow one another, and there is at least one.
 	Episodes []Episode
+	Outages  []Outage
 	Lease    time.Duration
 }
 
@@ -38,20 +42,35 @@ type Message struct {
 	// Committed is when the commit was confirmed, or zero if it never was. Such
 	// a transaction may have committed all the same: the ledger decides.
 	Committed Moment
-	InLedger  bool
+	// Overdue is when the run gave up waiting for it to leave the outbox, or zero if it never did.
+	Overdue  Moment
+	InLedger bool
+	// InOutbox means that it was still there after every client had stopped.
+	InOutbox bool
 	// Doomed marks a message that can never succeed, and belongs in the dead letters.
 	Doomed bool
 }
 
-// Delivery is one handling of a message, or one copy of it in the stream.
+// Destination is where a message arrived.
+type Destination uint8
+
+// The destinations.
+const (
+	Handler Destination = iota
+	Stream
+	Webhook
+)
+
+// Delivery is one handling of a message, one copy of it in the stream, or one request to the webhook.
 type Delivery struct {
 	ID  int
 	Sum uint32
-	// At is the message's own moment. It rises strictly within a call, and along the stream.
+	To  Destination `json:",omitempty"`
+	// At is the message's own moment. It rises strictly within a call, along the stream, and at the webhook.
 	At        Moment
 	Succeeded bool
 
-	// Call names the handler call, which lasted from Start to End. It is zero for the stream.
+	// The rest is known only of a handler. Call names its call, which lasted from Start to End.
 	Call       int64
 	Start, End Moment
 	// Accepted means that the database stored the outcome. It does so only while
@@ -63,6 +82,14 @@ type Delivery struct {
 type DeadLetter struct {
 	ID int
 	At Moment
+}
+
+// Outage is a time in which the webhook answered every request as if that message could
+// never be taken. A relay has to believe the first few such answers.
+type Outage struct {
+	Start, End Moment
+	// Allowance is how many of the messages that were refused may end as dead letters.
+	Allowance int
 }
 
 // Episode is one fault, or several at once, and the recovery that follows.

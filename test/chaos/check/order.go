@@ -10,8 +10,8 @@ import (
 // transaction, or was committed before B was published. Then no handling of B may
 // come before A is settled. Replays come after that, and so do not count.
 func (j *judge) checkOrder(ids []int) {
-	// A message that never settled is lost, and is counted as that alone.
-	settled := slices.DeleteFunc(slices.Clone(ids), func(id int) bool { return j.fates[id].settled == never })
+	// A lost message is counted as that alone. One that is still in the outbox settles last, and must hold its key.
+	settled := slices.DeleteFunc(slices.Clone(ids), func(id int) bool { return j.fates[id].settled == never && !j.Messages[id].InOutbox })
 	commits := slices.DeleteFunc(slices.Clone(settled), func(id int) bool { return j.Messages[id].Committed == 0 })
 	slices.SortFunc(commits, func(a, b int) int { return cmp.Compare(j.Messages[a].Committed, j.Messages[b].Committed) })
 	slices.SortStableFunc(settled, func(a, b int) int { return cmp.Compare(j.Messages[a].Published, j.Messages[b].Published) })
