@@ -25,7 +25,7 @@ import (
 	"github.com/postern-outbox/postern/internal/schema"
 )
 
-//go:embed sql/*.sql
+//go:embed sql/*.sql functions/*.sql
 var files embed.FS
 
 // latest is the number of the last migration. They count up from 1.
@@ -97,7 +97,10 @@ func Up(ctx context.Context, pool *pgxpool.Pool, cfg Config) (Result, error) {
 		if err := m.prepare(); err != nil {
 			return err
 		}
-		return m.stepTo(latest)
+		if err := m.stepTo(latest); err != nil {
+			return err
+		}
+		return m.exec(functionsSQL())
 	})
 	if err != nil {
 		return Result{}, fmt.Errorf("migrate up: %w", err)
@@ -131,6 +134,9 @@ func Down(ctx context.Context, pool *pgxpool.Pool, cfg DownConfig) (Result, erro
 			if err := m.exec(refuseUnlessEmptySQL); err != nil {
 				return err
 			}
+		}
+		if err := m.exec(dropFunctionsSQL()); err != nil {
+			return err
 		}
 		if err := m.stepTo(0); err != nil {
 			return err

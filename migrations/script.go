@@ -25,7 +25,7 @@ func UpSQL(cfg Config, from int) (string, error) {
 		}
 		parts = append(parts, p.withLockTimeout(sql), fmt.Sprintf(recordVersionSQL, version))
 	}
-	return p.render(strings.Join(parts, "\n")), nil
+	return p.render(strings.Join(append(parts, functionsSQL()), "\n")), nil
 }
 
 // DownSQL returns what [Down] would run on a schema at the latest version. The
@@ -39,6 +39,7 @@ func DownSQL(cfg DownConfig) (string, error) {
 	if !cfg.Force {
 		parts = append(parts, refuseUnlessEmptySQL)
 	}
+	parts = append(parts, dropFunctionsSQL())
 	for version := latest; version > 0; version-- {
 		sql, err := readMigration(version, "down")
 		if err != nil {

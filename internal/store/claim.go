@@ -36,7 +36,19 @@ type Request struct {
 	LookAhead bool
 	// Woken means that a notification ended a sleep, so one new message is likely.
 	Woken bool
+	// Only limits the claim to one source of messages.
+	Only Source
 }
+
+// Source is where a claim finds messages. The zero value is everywhere.
+type Source string
+
+const (
+	// NewMessages are those that the scan finds.
+	NewMessages Source = "new"
+	// ReturnedMessages are the due retries, releases and timers, longest due first.
+	ReturnedMessages Source = "returned"
+)
 
 // Claimed is a lease, possibly empty, and what the claim saw of the queue. The
 // results of _claim explain the flags.
@@ -61,6 +73,10 @@ type Row struct {
 	ID, Key, Subject string
 	Headers          map[string]string
 	Payload          []byte
+	// Failures counts those that spent no attempt too. FailingFor and SinceFailure
+	// are the ages of the first and the last, and zero if they are not known.
+	Failures                 int
+	FailingFor, SinceFailure time.Duration
 }
 
 // Claim leases messages. After an error the lease may exist all the same, and is
@@ -98,6 +114,12 @@ func (q *Queue) Claim(ctx context.Context, req Request) (Claimed, error) {
 				row, err := decodeRow(rows.Values())
 				if err != nil {
 					return err
+				}
+				v := rows.Values()
+				row.Failures = int(binary.BigEndian.Uint32(v[10]))
+				if v[11] != nil && v[12] != nil {
+					row.FailingFor = time.Duration(binary.BigEndian.Uint64(v[11])) * time.Microsecond
+					row.SinceFailure = time.Duration(binary.BigEndian.Uint64(v[12])) * time.Microsecond
 				}
 				claimed.Rows = append(claimed.Rows, row)
 			}

@@ -42,7 +42,7 @@ func (db *DB) Open(queue string) (*Queue, error) {
 		peek:       render(`SELECT * FROM @schema@._peek($1, $2)`),
 		claim:      render(`SELECT * FROM @schema@._claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)`),
 		claimLone:  render(`SELECT * FROM @schema@._claim_lone($1, $2, $3, $4, $5)`),
-		fetch:      render(`SELECT * FROM @schema@._fetch($1, $2)`),
+		fetch:      render(`SELECT * FROM @schema@._read_lease($1, $2)`),
 		ack:        render(`SELECT ARRAY(SELECT * FROM @schema@._ack($1, $2, $3, $4))`),
 		ackOrAbort: render(`SELECT FROM @schema@._ack_or_abort($1::text, $2::bigint, $3::bigint)`),
 		giveBack:   render(`SELECT moved IS NULL, moved, locked FROM @schema@._return($1, $2, $3, $4, $5, $6)`),

@@ -23,10 +23,11 @@ type Fate string
 
 // The fates that _return explains.
 const (
-	Release Fate = "release"
-	Retry   Fate = "retry"
-	Dead    Fate = "dead"
-	Hold    Fate = "hold"
+	Release  Fate = "release"
+	Postpone Fate = "postpone"
+	Retry    Fate = "retry"
+	Dead     Fate = "dead"
+	Hold     Fate = "hold"
 )
 
 // Return takes messages out of one lease. Its slices are parallel and sorted by seq.

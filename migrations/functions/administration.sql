@@ -1,0 +1,56 @@
+-- Redriving and purging, a batch per call.
+
+-- Removes dead letters, and with redrive puts them back in their queue. One that
+-- holds its key goes first in that key, and the others go to the back. Returns how many.
+CREATE OR REPLACE FUNCTION @schema@._remove_dead(q text, seqs bigint[], redrive boolean) RETURNS bigint LANGUAGE plpgsql @pinned@ AS $$
+DECLARE
+    moment  timestamptz := @schema@._lock_queue(q);
+    xact    xid8 := pg_current_xact_id(); -- before any seq is drawn, as in _publish
+    counter regclass := (quote_ident(@name@) || '.message_order')::regclass;
+    removed bigint;
+BEGIN
+    WITH gone AS (
+        DELETE FROM @schema@.dead_letters d WHERE d.ctid = ANY (ARRAY(
+            SELECT (SELECT x.ctid FROM @schema@.dead_letters x WHERE x.queue = q AND x.seq = s) FROM unnest(seqs) s))
+        RETURNING d.*
+    ), revived AS (
+        INSERT INTO @schema@.messages (seq, created_at, parked, queue, id, key, subject, headers, payload)
+        SELECT CASE WHEN g.holds_key THEN g.seq ELSE nextval(counter) END, g.created_at, g.holds_key,
+               q, g.id, g.key, g.subject, g.headers, g.payload
+        FROM (SELECT * FROM gone ORDER BY gone.seq) g WHERE redrive
+    ), freed AS (
+        INSERT INTO @schema@.waiting_keys AS w (queue, key, due_at, from_seq)
+        SELECT q, g.key, moment, min(g.seq) FROM gone g WHERE g.holds_key GROUP BY g.key
+        ON CONFLICT (key, queue) DO UPDATE SET due_at = moment, from_seq = least(w.from_seq, excluded.from_seq)
+    )
+    SELECT count(*) INTO removed FROM gone;
+    PERFORM @schema@._wake(ARRAY[q], 'auto');
+    RETURN removed;
+END
+$$;
+
+-- Deletes the unleased messages among the next `most` with seq in (after, upto].
+-- last is where to go on from, and null at the end.
+CREATE OR REPLACE FUNCTION @schema@._purge(q text, after bigint, upto bigint, most integer, OUT removed bigint, OUT last bigint)
+LANGUAGE plpgsql @pinned@ AS $$
+DECLARE
+    moment timestamptz := @schema@._lock_queue(q);
+    seqs   bigint[] := ARRAY(
+        SELECT m.seq FROM @schema@.messages m WHERE m.queue = q AND m.seq > after AND m.seq <= upto ORDER BY m.seq LIMIT most);
+BEGIN
+    last := seqs[cardinality(seqs)];
+    WITH gone AS (
+        DELETE FROM @schema@.messages m WHERE m.ctid = ANY (ARRAY(
+            SELECT f.ctid FROM @schema@.messages f
+            WHERE f.ctid = ANY (ARRAY(SELECT r.tid FROM @schema@._find(q, seqs) r))
+              AND f.seq NOT IN (SELECT unnest(l.seqs) FROM @schema@.leases l WHERE l.queue = q)
+            FOR UPDATE SKIP LOCKED))
+        RETURNING m.key, m.parked
+    ), freed AS (
+        -- A purged key need not wait out its backoff. A held one stays held.
+        UPDATE @schema@.waiting_keys w SET due_at = moment
+        WHERE w.key = ANY (ARRAY(SELECT g.key FROM gone g WHERE g.parked)) AND w.queue || '' = q AND isfinite(w.due_at)
+    )
+    SELECT count(*) INTO removed FROM gone;
+END
+$$;

@@ -1,0 +1,3 @@
+SET LOCAL lock_timeout = '5s';
+
+ALTER TABLE @schema@.messages DROP failures, DROP failing_since, DROP failed_at;
