@@ -64,7 +64,7 @@ var errNotDelivered = errors.New("the message did not come from a subscriber, so
 //
 // Call it last, then commit, and return the commit's error from the handler.
 func (m *Message) AckTx(ctx context.Context, tx pgx.Tx) error {
-	return m.ackIn(func(statement string, seq, token int64, queue string) error {
+	return m.ackIn(func(statement string, seq, token int64, queue []byte) error {
 		_, err := tx.Exec(ctx, statement, queue, seq, token)
 		return err
 	})
@@ -79,19 +79,19 @@ type SQLTx interface {
 
 // AckSQLTx is [Message.AckTx] for database/sql.
 func (m *Message) AckSQLTx(ctx context.Context, tx SQLTx) error {
-	return m.ackIn(func(statement string, seq, token int64, queue string) error {
+	return m.ackIn(func(statement string, seq, token int64, queue []byte) error {
 		_, err := tx.ExecContext(ctx, statement, queue, seq, token)
 		return err
 	})
 }
 
-func (m *Message) ackIn(exec func(statement string, seq, token int64, queue string) error) error {
+func (m *Message) ackIn(exec func(statement string, seq, token int64, queue []byte) error) error {
 	d := m.held
 	if d == nil {
 		return errNotDelivered
 	}
 	e := d.lease.engine
-	err := exec(e.queue.AckInTransaction(), d.seq, d.lease.token, e.cfg.Queue)
+	err := exec(e.queue.AckInTransaction(), d.seq, d.lease.token, []byte(e.cfg.Queue))
 	switch {
 	case store.IsLeaseLost(err):
 		return ErrLeaseLost

@@ -12,6 +12,8 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/postern-outbox/postern/internal/charset"
 )
 
 // Both apply to each host, where the URL sets no timeout.
@@ -26,7 +28,8 @@ var errMalformed = errors.New("the database URL is malformed: write postgres://U
 // Parse reads a URL or a keyword/value string; "" leaves everything to the PG*
 // variables. Unless the user chose otherwise, connecting gives up after 10 s,
 // only a writable server is accepted, and no statement is prepared by name, so
-// that any transaction pooler will do. No error quotes the password.
+// that any transaction pooler will do. Sessions speak the encoding of Go's
+// strings, whatever is set. No error quotes the password.
 func Parse(raw string) (*pgxpool.Config, error) {
 	cfg, err := parse(raw)
 	if err != nil {
@@ -86,6 +89,9 @@ func parse(raw string) (*pgxpool.Config, error) {
 		}
 		return nil, fmt.Errorf("database URL: %s", err.Error()[at+len("`: "):])
 	}
+	// The parameter saves a round trip where a role or a database sets another encoding.
+	cfg.ConnConfig.RuntimeParams["client_encoding"] = "UTF8"
+	cfg.ConnConfig.AfterConnect = charset.Set
 	return cfg, nil
 }
 

@@ -16,6 +16,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/postern-outbox/postern/internal/charset"
 	"github.com/postern-outbox/postern/internal/dburl"
 	"github.com/postern-outbox/postern/internal/schema"
 	"github.com/postern-outbox/postern/migrations"
@@ -181,20 +182,26 @@ func (db *DB) run(ctx context.Context, batch *pgconn.Batch, read func(int, *pgco
 		db.reserveCalls.Add(1)
 		defer db.reserveCalls.Add(-1)
 	}
-	results := conn.Conn().PgConn().ExecBatch(ctx, batch)
 	var readErr error
-	for i := 0; results.NextResult(); i++ {
-		rows := results.ResultReader()
-		if readErr == nil {
-			readErr = read(i, rows)
+	session := conn.Conn().PgConn()
+	err = charset.During(ctx, session, func() error {
+		results := session.ExecBatch(ctx, batch)
+		for i := 0; results.NextResult(); i++ {
+			rows := results.ResultReader()
+			if readErr == nil {
+				readErr = read(i, rows)
+			}
+			_, _ = rows.Close() // results.Close repeats the error
 		}
-		_, _ = rows.Close() // results.Close repeats the error
-	}
-	if err := results.Close(); err != nil {
+		return results.Close()
+	})
+	if err != nil {
 		db.distrust(pool, err)
 		switch sqlState(err) {
 		case pgerrcode.InvalidSchemaName, pgerrcode.UndefinedTable, pgerrcode.UndefinedFunction, pgerrcode.UndefinedObject:
 			return fmt.Errorf("%w: %w", migrations.ErrNotMigrated, err)
+		case pgerrcode.UntranslatableCharacter:
+			return fmt.Errorf("the database's encoding cannot hold the queue's name, or holds text that UTF-8 cannot; use a UTF8 database: %w", err)
 		}
 		return err
 	}
@@ -203,7 +210,7 @@ func (db *DB) run(ctx context.Context, batch *pgconn.Batch, read func(int, *pgco
 
 // NeedsOperator reports whether err is about the schema, so that trying again is no use.
 func NeedsOperator(err error) bool {
-	return errors.Is(err, migrations.ErrNotMigrated) || errors.Is(err, migrations.ErrTooNew)
+	return errors.Is(err, migrations.ErrNotMigrated) || errors.Is(err, migrations.ErrTooNew) || sqlState(err) == pgerrcode.UntranslatableCharacter
 }
 
 // IsLeaseLost reports whether err comes from [Queue.AckInTransaction] finding no lease.

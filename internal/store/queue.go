@@ -44,7 +44,7 @@ func (db *DB) Open(queue string) (*Queue, error) {
 		claimLone:  render(`SELECT * FROM @schema@._claim_lone($1, $2, $3, $4, $5)`),
 		fetch:      render(`SELECT * FROM @schema@._read_lease($1, $2)`),
 		ack:        render(`SELECT ARRAY(SELECT * FROM @schema@._ack($1, $2, $3, $4))`),
-		ackOrAbort: render(`SELECT FROM @schema@._ack_or_abort($1::text, $2::bigint, $3::bigint)`),
+		ackOrAbort: render(`SELECT FROM @schema@._ack_or_abort(convert_from($1::bytea, 'UTF8'), $2::bigint, $3::bigint)`),
 		giveBack:   render(`SELECT moved IS NULL, moved, locked FROM @schema@._return($1, $2, $3, $4, $5, $6)`),
 		renew:      render(`SELECT ARRAY(SELECT * FROM @schema@._renew($1, $2, $3))`),
 		end:        render(`SELECT FROM @schema@._end_leases($1, $2)`),
@@ -56,5 +56,6 @@ func (db *DB) Open(queue string) (*Queue, error) {
 func (q *Queue) Close(ctx context.Context) { q.db.release(ctx) }
 
 // AckInTransaction is the statement that deletes one message in its handler's
-// transaction. Its parameters are the queue, the seq and the lease's token.
+// transaction. Its parameters are the queue, the seq and the lease's token. The queue
+// is a []byte, which the encoding of the handler's session cannot change.
 func (q *Queue) AckInTransaction() string { return q.sql.ackOrAbort }

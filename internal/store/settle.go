@@ -47,9 +47,8 @@ type Returned struct {
 	Moved, Locked []int64
 }
 
-// Return stores returns in one transaction. They are sorted by token, the order
-// in which a renewal locks leases too.
-func (q *Queue) Return(ctx context.Context, returns []Return) ([]Returned, error) {
+// giveBack is one try at [Queue.Return].
+func (q *Queue) giveBack(ctx context.Context, returns []Return) ([]Returned, error) {
 	var batch pgconn.Batch
 	batch.ExecParams(beginSQL, nil, nil, nil, nil)
 	for _, r := range returns {

@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
 
 	"github.com/postern-outbox/postern/internal/backoff"
+	"github.com/postern-outbox/postern/internal/charset"
 	"github.com/postern-outbox/postern/internal/dburl"
 )
 
@@ -140,6 +141,11 @@ func (s *session) connect(ctx context.Context, notified pgconn.NotificationHandl
 			s.hangUp(conn)
 			return nil, fmt.Errorf("the pool's AfterConnect: %w", err)
 		}
+	}
+	// Queue names travel in the notifications and in the statements on the locks.
+	if err := charset.Set(ctx, conn.PgConn()); err != nil {
+		s.hangUp(conn)
+		return nil, err
 	}
 	return conn, nil
 }
