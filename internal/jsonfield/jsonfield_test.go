@@ -39,3 +39,31 @@ func TestAMissingFieldSaysWhatIsThere(t *testing.T) {
 		assert.EqualError(t, err, want, name)
 	}
 }
+
+func TestAMemberWithTwoValues(t *testing.T) {
+	for document, ambiguous := range map[string]bool{
+		`{"a":{"b":1,"b":2}}`:                     true,
+		`{"a":{"b":1,"\u0062":2}}`:                true,
+		`{"a":{"b":1},"a":{"b":2}}`:               true,
+		`{"a":{"b":2, "b": 2}}`:                   false,
+		`{"x":1,"x":"a","a":{"B":{"b":1},"b":2}}`: false,
+	} {
+		last, err := jsonfield.Path{Name: "a.b"}.Find([]byte(document))
+		require.NoError(t, err)
+		assert.Equal(t, "2", last.Text())
+		if _, err = (jsonfield.Path{Name: "a.b", Unambiguous: true}).Find([]byte(document)); ambiguous {
+			assert.ErrorIs(t, err, jsonfield.ErrAmbiguous, document)
+		} else {
+			assert.NoError(t, err, document)
+		}
+	}
+}
+
+func TestDamaged(t *testing.T) {
+	for _, value := range []string{`"a\ud83d"`, `"\uDE00\uD83D"`, `"\ufffd\ud83dx"`, "\"\xff\""} {
+		assert.True(t, jsonfield.Value(value).Damaged(), value)
+	}
+	for _, value := range []string{`"\ud83d\uDE00"`, `"\uFFFD"`, "\"\ufffd\\u00e9\"", `"\\ud83d\\ufffd"`, `1`} {
+		assert.False(t, jsonfield.Value(value).Damaged(), value)
+	}
+}

@@ -28,6 +28,9 @@ type Config struct {
 	Key string
 	// Create lets the sink create a missing table.
 	Create bool
+	// Lenient allows a table whose engine has no transactions, such as MyISAM,
+	// where messages can be lost.
+	Lenient bool
 	// Timeout is how long a batch may take. The default is 30 s.
 	Timeout time.Duration
 }
@@ -43,7 +46,7 @@ func ParseURL(raw string) (Config, error) {
 	config := Config{
 		Address: u.Address(3306), User: u.Login(), Password: relay.NewSecret(u.Password()), TLS: u.TLS(false),
 		Database: strings.TrimPrefix(u.Path, "/"),
-		Table:    s.Table, Mode: s.Mode, Key: s.Key, Create: s.Create, Timeout: s.Timeout,
+		Table:    s.Table, Mode: s.Mode, Key: s.Key, Create: s.Create, Lenient: s.Lenient, Timeout: s.Timeout,
 	}
 	return config, u.Err()
 }

@@ -36,12 +36,16 @@ func startMariaDB(t *testing.T) (server *sinkenv.Daemon, address string, db *sql
 	}
 	output, err := exec.CommandContext(t.Context(), install, append(common, "--skip-test-db", "--skip-name-resolve", "--innodb-flush-log-at-trx-commit=0")...).CombinedOutput()
 	require.NoError(t, err, "%s", output)
-	setup := server.File(t, "setup.sql", "CREATE DATABASE IF NOT EXISTS app;\nGRANT ALL ON app.* TO app@'127.0.0.1' IDENTIFIED BY 'secret';\n")
+	setup := server.File(t, "setup.sql", `CREATE DATABASE IF NOT EXISTS app;
+GRANT ALL ON app.* TO app@'127.0.0.1' IDENTIFIED BY 'secret';
+GRANT ALL ON *.* TO admin@'127.0.0.1' IDENTIFIED BY 'secret' WITH GRANT OPTION;
+`)
 	server.Command = append(append([]string{mariadbd}, common...), "--bind-address=127.0.0.1", fmt.Sprint("--port=", port),
 		"--socket="+server.Dir+"/socket", "--skip-name-resolve", "--init-file="+setup, "--sql-mode=", "--max-allowed-packet=1M",
-		"--default-time-zone=+05:00", "--innodb-flush-log-at-trx-commit=2")
+		"--default-time-zone=+05:00", "--innodb-flush-log-at-trx-commit=2", "--log-bin=log", "--server-id=1",
+		"--character-set-server=latin1", "--init-connect=SET NAMES latin1")
 	address = loopback.Addr(port)
-	db, err = sql.Open("mysql", "app:secret@tcp("+address+")/app?parseTime=true&sql_mode=ANSI_QUOTES")
+	db, err = sql.Open("mysql", "admin:secret@tcp("+address+")/app?parseTime=true&sql_mode=ANSI_QUOTES")
 	require.NoError(t, err)
 	db.SetMaxIdleConns(0)
 	t.Cleanup(func() { _ = db.Close() })
@@ -59,6 +63,8 @@ func TestMariaDB(t *testing.T) {
 		sinkenv.Write(t, d.Open(t, "create=true"), "stored", sinkenv.Message("s", "", ""))
 		_, err := db.ExecContext(t.Context(), "DELETE FROM postern_records")
 		require.NoError(t, err)
+		run(t, db, `CREATE TRIGGER refuse BEFORE INSERT ON postern_records FOR EACH ROW
+			IF NEW.subject = 'refused' THEN SIGNAL SQLSTATE '45000' SET MYSQL_ERRNO = 30001; END IF`)
 		sinktest.Run(t, sinktest.Destination{
 			Open:         func(t *testing.T) relay.Sink { return d.Open(t, "") },
 			Read:         func(t *testing.T) []relay.Message { return d.Read(t, "postern_records") },
@@ -66,10 +72,27 @@ func TestMariaDB(t *testing.T) {
 			Start:        server.Start,
 			Spoil:        func(m *relay.Message) { m.Subject = strings.Repeat("x", 70_000) },
 			OpenAt:       func(t *testing.T, address string) relay.Sink { return open(t, "mysql://"+address+"/app") },
-			Deduplicates: true,
+			Deduplicates: true, TellsApart: true,
+			Refuse: func(m *relay.Message) { m.Subject = "refused" },
+			Fill: func(t *testing.T) func() {
+				run(t, db, "SET GLOBAL read_only = 1")
+				return func() { run(t, db, "SET GLOBAL read_only = 0") }
+			},
+			Unwritable: map[string]func(*testing.T) relay.Sink{
+				"no INSERT": func(t *testing.T) relay.Sink { return openGranted(t, db, address, "SELECT, UPDATE ON app.*", "") },
+				"no UPDATE": func(t *testing.T) relay.Sink { return openGranted(t, db, address, "SELECT, INSERT ON app.*", "") },
+				"no CREATE": func(t *testing.T) relay.Sink {
+					return openGranted(t, db, address, "SELECT, INSERT, UPDATE ON app.*", "create=true&table=absent")
+				},
+			},
 		})
 	})
 	t.Run("Table", func(t *testing.T) { tabletest.Run(t, d) })
+	for name, test := range map[string]func(*testing.T, tabletest.Database, string){
+		"SemiSync": semiSync, "Engines": engines, "Rights": rights, "Charset": charset, "Timeouts": timeouts,
+	} {
+		t.Run(name, func(t *testing.T) { test(t, d, address) })
+	}
 	t.Run("Password", func(t *testing.T) {
 		sinkenv.Rotation(t, open, "mysql://app@"+address+"/app?create=true&password_file=", "secret", "Access denied", sinkenv.Message("s", "", "1"))
 	})

@@ -34,20 +34,26 @@ const stale = "VALUES(position) IS NOT NULL AND VALUES(origin) = origin AND VALU
 // ON DUPLICATE KEY fires for any unique index, and by the column's collation, so
 // the row that it meets may be another message's. SQL has no assertion: this
 // assignment changes nothing if the row keys are the same, and overflows if not.
+const sameRowKey = "row_key = IF(18446744073709551615 + (NOT (CAST(row_key AS BINARY) <=> CAST(VALUES(row_key) AS BINARY))), row_key, NULL)"
+
 const (
-	sameRowKey = "row_key = IF(18446744073709551615 + (NOT (CAST(row_key AS BINARY) <=> CAST(VALUES(row_key) AS BINARY))), row_key, NULL)"
-	overflow   = 1690
+	keyColumn  = "row_key"
+	rowColumns = "row_key, COALESCE(id, ''), COALESCE(origin, ''), COALESCE(position, ''), COALESCE(subject, ''), " +
+		"COALESCE(`key`, ''), COALESCE(headers, ''), COALESCE(encoding, ''), COALESCE(payload, ''), " +
+		"COALESCE(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', time), 0)"
 )
 
-// inspectSQL takes a database and a table, twice. It returns the packet limit,
-// whether the table exists, and whether a unique index covers row_key alone.
-const inspectSQL = `SELECT @@max_allowed_packet,
-	(SELECT COUNT(*) > 0 FROM information_schema.tables WHERE table_schema = ? AND table_name = ?),
-	(SELECT COUNT(*) > 0 FROM (
-		SELECT 1 FROM information_schema.statistics WHERE table_schema = ? AND table_name = ? AND non_unique = 0
-		GROUP BY index_name HAVING COUNT(*) = 1 AND MIN(column_name) = 'row_key' AND MIN(sub_part) IS NULL) AS indexes)`
+// semiSyncSQL counts the commits that wait for a semi-synchronous replica, and
+// those that have stopped waiting. MySQL has two spellings.
+const semiSyncSQL = `SHOW GLOBAL STATUS WHERE Variable_name IN (
+	'Rpl_semi_sync_master_wait_sessions', 'Rpl_semi_sync_master_yes_tx', 'Rpl_semi_sync_master_no_tx',
+	'Rpl_semi_sync_source_wait_sessions', 'Rpl_semi_sync_source_yes_tx', 'Rpl_semi_sync_source_no_tx')`
 
-type statements struct{ create, insertHead, insertTail string }
+type statements struct{ name, create, insertHead, insertTail string }
+
+func (s statements) find(columns string, keys int) string {
+	return "SELECT " + columns + " FROM " + s.name + " WHERE row_key IN (?" + strings.Repeat(",?", keys-1) + ")"
+}
 
 func (s statements) insert(rows int) string {
 	return s.insertHead + rowSQL + strings.Repeat(","+rowSQL, rows-1) + s.insertTail
@@ -69,6 +75,7 @@ func newStatements(name, mode string) statements {
 		}
 	}
 	return statements{
+		name:       name,
 		create:     fmt.Sprintf(createSQL, name, unique),
 		insertHead: "INSERT INTO " + name + " (`" + strings.Join(table.Columns, "`, `") + "`) VALUES ",
 		insertTail: onDuplicate,

@@ -28,6 +28,9 @@ type Config struct {
 	Key string
 	// Create lets the sink create the table when it is missing.
 	Create bool
+	// Lenient takes any commit as proof, so messages can be lost: the table may
+	// be unlogged, and its triggers, rules and collation may discard rows.
+	Lenient bool
 	// Copy loads each batch by COPY into a temporary table, and stores it from
 	// there with one statement.
 	Copy bool
@@ -62,7 +65,7 @@ func ParseURL(raw string) (Config, error) {
 	s := table.ReadSettings(u)
 	config := Config{
 		Database: u.Bare(), Password: relay.NewSecret(u.Password()), Copy: u.Bool("copy", false),
-		Table: s.Table, Mode: s.Mode, Key: s.Key, Create: s.Create, Timeout: s.Timeout,
+		Table: s.Table, Mode: s.Mode, Key: s.Key, Create: s.Create, Lenient: s.Lenient, Timeout: s.Timeout,
 	}
 	if len(query) > 0 {
 		config.Database += "?" + strings.ReplaceAll(query.Encode(), "+", "%20")

@@ -1,5 +1,6 @@
 // Package pgsink stores messages as rows of a PostgreSQL table. A message is
-// stored once the transaction of its batch has committed.
+// stored once the transaction of its batch has committed, on disk and on the
+// server's synchronous standbys.
 package pgsink
 
 import (
@@ -11,12 +12,12 @@ import (
 	"strings"
 	"time"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/postern-outbox/postern/relay"
-	"github.com/postern-outbox/postern/relay/internal/committime"
 	"github.com/postern-outbox/postern/relay/internal/table"
 )
 
@@ -26,12 +27,13 @@ type Sink struct {
 	sql   statements
 	db    table.Database
 	pool  *pgxpool.Pool
+	copy  bool
 }
 
 // New checks the configuration. It does not connect.
 func New(config Config) (*Sink, error) {
 	t, err := table.New(table.Settings{
-		Table: config.Table, Mode: config.Mode, Key: config.Key, Create: config.Create, Timeout: config.Timeout,
+		Table: config.Table, Mode: config.Mode, Key: config.Key, Create: config.Create, Lenient: config.Lenient, Timeout: config.Timeout,
 	})
 	if err != nil {
 		return nil, err
@@ -40,11 +42,8 @@ func New(config Config) (*Sink, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Sink{table: t, sql: newStatements(t), pool: pool}
-	s.db = table.Database{Insert: s.insert, Create: s.create, Classify: s.classify}
-	if config.Copy {
-		s.db.Insert = s.insertByCopy
-	}
+	s := &Sink{table: t, sql: newStatements(t), pool: pool, copy: config.Copy}
+	s.db = table.Database{Inspect: s.inspect, Diagnose: s.diagnose, Create: s.create, Begin: s.begin, Classify: s.classify}
 	return s, nil
 }
 
@@ -64,6 +63,7 @@ func newPool(config Config) (*pgxpool.Pool, error) {
 	conn.ConnectTimeout = cmp.Or(conn.ConnectTimeout, 10*time.Second)
 	conn.RuntimeParams["application_name"] = cmp.Or(conn.RuntimeParams["application_name"], "postern sink")
 	conn.RuntimeParams["client_encoding"] = "UTF8"
+	conn.OnNotice = noteCancelledWait
 	if conn.ValidateConnect == nil {
 		conn.ValidateConnect = pgconn.ValidateConnectTargetSessionAttrsReadWrite
 	}
@@ -81,99 +81,63 @@ func (s *Sink) Write(ctx context.Context, batch []relay.Message) []error {
 	return s.table.Write(ctx, s.db, batch)
 }
 
-func (s *Sink) insert(ctx context.Context, rows []*table.Row) error {
-	return s.withRows(ctx, s.sql.insert, rows)
-}
-
-// withRows runs a statement on fromArrays in one round trip: a batch is one implicit transaction.
-func (s *Sink) withRows(ctx context.Context, statement string, rows []*table.Row) error {
-	var batch pgconn.Batch
-	batch.ExecParams(durableSQL, nil, nil, nil, nil)
-	batch.ExecParams(statement, arrays(rows), nil, binaryFormat, nil)
-	return s.pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
-		return conn.Conn().PgConn().ExecBatch(ctx, &batch).Close()
-	})
-}
-
-func (s *Sink) insertByCopy(ctx context.Context, rows []*table.Row) error {
-	begin := pgx.TxOptions{BeginQuery: "BEGIN; " + durableSQL + "; " + stagingSQL}
-	var commitStart time.Time
-	err := pgx.BeginTxFunc(ctx, s.pool, begin, func(tx pgx.Tx) error {
-		source := pgx.CopyFromSlice(len(rows), func(n int) ([]any, error) {
-			r := rows[n]
-			return []any{r.RowKey, r.ID, r.Origin, r.Position, r.Subject, r.Key, r.Headers, r.Time, r.Encoding, r.Payload, n}, nil
-		})
-		_, err := tx.CopyFrom(ctx, pgx.Identifier{"pg_temp", "postern_staging"}, slices.Concat(table.Columns, []string{"n"}), source)
-		if err == nil {
-			_, err = tx.Exec(ctx, s.sql.insertStaged)
-		}
-		commitStart = time.Now()
-		return err
-	})
-	if err == nil {
-		committime.Record(ctx, len(rows), commitStart)
-	}
-	return err
-}
-
 func (s *Sink) create(ctx context.Context) error {
 	_, err := s.pool.Exec(ctx, s.sql.create)
 	// IF NOT EXISTS still fails when another session creates the table meanwhile.
-	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok && slices.Contains([]string{"23505", "42P07", "42710"}, pgErr.Code) {
+	if hasCode(err, pgerrcode.UniqueViolation, pgerrcode.DuplicateTable, pgerrcode.DuplicateObject) {
 		return nil
 	}
 	return err
 }
 
-func (s *Sink) classify(err error) table.Fault {
+func hasCode(err error, codes ...string) bool {
 	pgErr, ok := errors.AsType[*pgconn.PgError](err)
-	if _, connecting := errors.AsType[*pgconn.ConnectError](err); !ok || connecting {
-		return table.Destination
-	}
-	class := func(prefix string) bool { return strings.HasPrefix(pgErr.Code, prefix) }
-	switch {
-	case class("42P01"): // undefined_table
-		return table.MissingTable
-	case class("40"): // Deadlock or serialization failure.
-		return table.Conflict
-	case class("25006"): // A switchover left the pool on a read-only server.
-		s.pool.Reset()
-		return table.Destination
-	case class("23502") && !slices.Contains(table.Columns, pgErr.ColumnName): // NOT NULL on a column that no message fills.
-		return table.Destination
-	case class("2200H"): // seq has run out.
-		return table.Destination
-	case class("22"), class("23514") && pgErr.ConstraintName != "": // Bad data or a CHECK.
-		return table.BadRow
-	case class("54001"), class("54") && (pgErr.ConstraintName != "" || strings.HasPrefix(pgErr.Routine, "index_form_tuple")):
-		return table.BadRow // JSON nested too deeply, or a value too long for an index.
-	// Another constraint, a missing partition, a trigger, or a limit that may be the
-	// whole server's, such as the stop ahead of a transaction id wraparound.
-	case class("23"), class("P0"), class("54"):
-		return table.RefusedRow
-	}
-	return table.Destination
+	return ok && slices.Contains(codes, pgErr.Code)
 }
 
-// Check implements [relay.Sink]. Planning the insert proves the columns, the
-// unique index and the privileges.
+func (s *Sink) classify(err error) table.Fault {
+	pgErr, ok := errors.AsType[*pgconn.PgError](err)
+	if !ok || pgErr.SeverityUnlocalized != "ERROR" {
+		return table.Destination
+	}
+	switch pgErr.Code {
+	case pgerrcode.UndefinedTable:
+		return table.MissingTable
+	case pgerrcode.DeadlockDetected, pgerrcode.SerializationFailure:
+		return table.Conflict
+	case pgerrcode.QueryCanceled: // By statement_timeout, as a rule.
+		return table.TimedOut
+	case pgerrcode.ReadOnlySQLTransaction: // A switchover left the pool on a read-only server.
+		s.pool.Reset()
+		return table.Destination
+	case pgerrcode.DiskFull, pgerrcode.IOError, pgerrcode.SequenceGeneratorLimitExceeded:
+		return table.Destination
+	case pgerrcode.StatementTooComplex: // JSON nested too deeply.
+		return table.BadRow
+	case pgerrcode.CheckViolation, pgerrcode.ProgramLimitExceeded:
+		// A CHECK, or a value too long for an index. The same codes stand for a
+		// missing partition, and for the stop ahead of a transaction id wraparound.
+		if pgErr.ConstraintName != "" || strings.HasPrefix(pgErr.Routine, "index_form_tuple") {
+			return table.BadRow
+		}
+	}
+	if pgerrcode.IsDataException(pgErr.Code) {
+		return table.BadRow
+	}
+	// A trigger may raise any code, and a row policy shares its own with a missing grant.
+	return table.RefusedRow
+}
+
+// Check implements [relay.Sink]. It plans the insert in a transaction that it
+// rolls back, and reads in the catalog what only running it would show.
 func (s *Sink) Check(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, s.table.Timeout)
 	defer cancel()
-	var schema string
-	if len(s.table.Name) == 2 {
-		schema = s.table.Name[0]
-	}
-	var exists, mayCreate bool
-	err := s.pool.QueryRow(ctx, existsSQL, pgx.Identifier(s.table.Name).Sanitize(), schema).Scan(&exists, &mayCreate)
-	switch {
-	case err != nil:
-	case exists:
-		err = s.withRows(ctx, "EXPLAIN "+s.sql.insert, nil)
-	case !s.table.Create:
-		err = table.ErrMissing
-	case !mayCreate:
-		err = errors.New("it cannot be created: its schema is missing, or the role lacks CREATE on it")
+	_, err := s.inspect(ctx)
+	if err == nil {
+		err = s.diagnose(ctx)
+	} else if errors.Is(err, table.ErrMissing) && s.table.Create {
+		err = s.diagnoseCreate(ctx)
 	}
 	return s.table.CheckError(err)
 }

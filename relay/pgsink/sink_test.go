@@ -42,6 +42,13 @@ func exec(t *testing.T, d tabletest.Database, statement string) {
 	require.NoError(t, err)
 }
 
+func loginAs(t *testing.T, databaseURL, role string) string {
+	u, err := url.Parse(databaseURL)
+	require.NoError(t, err)
+	u.User = url.UserPassword(role, "secret")
+	return u.String()
+}
+
 func TestOwnServer(t *testing.T) {
 	// The crash would lose commits that heeded this default.
 	server := testenv.Server(t, pgserver.Config{NoFsync: true, Settings: map[string]string{
@@ -52,14 +59,22 @@ func TestOwnServer(t *testing.T) {
 		t.Run("Contract/copy="+copyMode, func(t *testing.T) {
 			sinkenv.Write(t, d.Open(t, "create=true&table="+name), "stored", sinkenv.Message("s", "", ""))
 			exec(t, d, "DELETE FROM "+name)
+			exec(t, d, strings.ReplaceAll(`ALTER TABLE $t ENABLE ROW LEVEL SECURITY; CREATE POLICY p ON $t USING (subject <> 'refused');
+				CREATE ROLE $t LOGIN PASSWORD 'secret'; GRANT SELECT, INSERT ON $t TO $t`, "$t", name))
+			asRole := database(t, loginAs(t, server.URL(), name), copyMode)
 			sinktest.Run(t, sinktest.Destination{
-				Open:         func(t *testing.T) relay.Sink { return d.Open(t, "table="+name) },
+				Open:         func(t *testing.T) relay.Sink { return asRole.Open(t, "table="+name) },
 				Read:         func(t *testing.T) []relay.Message { return d.Read(t, name) },
 				Stop:         func(t *testing.T) { require.NoError(t, server.Crash(t.Context())) },
 				Start:        func(t *testing.T) { require.NoError(t, server.Start(t.Context())) },
 				Spoil:        func(m *relay.Message) { m.Subject = "nul\x00" },
 				OpenAt:       func(t *testing.T, address string) relay.Sink { return open(t, "postgres://"+address+"/db") },
-				Deduplicates: true,
+				Deduplicates: true, TellsApart: true,
+				Refuse: func(m *relay.Message) { m.Subject = "refused" },
+				Unwritable: map[string]func(*testing.T) relay.Sink{
+					"no UPDATE": func(t *testing.T) relay.Sink { return asRole.Open(t, "mode=merge&table="+name) },
+					"no CREATE": func(t *testing.T) relay.Sink { return asRole.Open(t, "create=true&table=pg_catalog.new") },
+				},
 			})
 		})
 		t.Run("Table/copy="+copyMode, func(t *testing.T) { tabletest.Run(t, d) })

@@ -2,6 +2,7 @@ package pgsink
 
 import (
 	"fmt"
+	"math"
 	"strings"
 
 	"github.com/jackc/pgx/v5"
@@ -25,9 +26,20 @@ const createSQL = `CREATE TABLE IF NOT EXISTS %s (
 	payload    json NOT NULL,
 	PRIMARY KEY (%s))`
 
-// The source forgets a message on our word, so the commit must reach the disk
-// whatever the server's default. Stronger settings are left alone.
-const durableSQL = `SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'`
+// settingsSQL follows BEGIN, and says whether the server has synchronous standbys.
+//
+// The source forgets a message on our word, so the commit must reach the disk and
+// those standbys, whatever the role's or the database's default. Stronger
+// settings are left alone. The warning of a cancelled wait must reach us. A relay
+// that is cut off before its COMMIT must not keep the rows locked.
+const settingsSQL = `SELECT current_setting('synchronous_standby_names') <> '',
+	CASE WHEN current_setting('synchronous_commit') IN ('off', 'local') THEN set_config('synchronous_commit', 'on', true) END,
+	set_config('client_min_messages', 'warning', true),
+	set_config('idle_in_transaction_session_timeout', '%d', true)`
+
+// A commit waits for standbys only if its transaction wrote to the log. This
+// writes an empty record, which changes no table and needs no grant.
+const writeLogSQL = `SELECT pg_logical_emit_message(true, 'postern', ''::text)`
 
 const insertSQL = `INSERT INTO %s AS stored (row_key, id, origin, "position", subject, key, headers, "time", encoding, payload)
 SELECT row_key, id, origin, nullif("position", ''), subject, nullif(key, ''), headers::jsonb, "time", encoding, payload::json
@@ -47,13 +59,19 @@ const stagingSQL = `CREATE TEMPORARY TABLE IF NOT EXISTS postern_staging (
 const fromStaging = `pg_temp.postern_staging ORDER BY n`
 
 // A stream may redeliver an old message after a newer one was stored.
-const unlessStale = `WHERE excluded."position" IS NULL OR excluded.origin <> stored.origin OR excluded."time" >= stored."time"`
+const unlessStale = `WHERE (excluded."position" IS NULL OR excluded.origin <> stored.origin OR excluded."time" >= stored."time")`
 
-// existsSQL takes the table's quoted name and its schema, or "".
-const existsSQL = `SELECT to_regclass($1) IS NOT NULL, EXISTS (
-	SELECT FROM pg_namespace WHERE nspname = coalesce(nullif($2::text, ''), current_schema()) AND has_schema_privilege(oid, 'CREATE'))`
+// A conflict is found by the column's type and collation, which may equate keys.
+const ifSameKey = `AND stored.row_key::text COLLATE "C" = excluded.row_key::text COLLATE "C"`
 
-type statements struct{ create, insert, insertStaged string }
+// The parameter takes the column's type, so that its index serves.
+const (
+	findKeysSQL = `SELECT row_key::text FROM %s WHERE row_key = ANY ($1)`
+	findRowsSQL = `SELECT row_key::text, concat(id), concat(origin), concat("position"), concat(subject), concat(key),
+	concat(headers), coalesce("time"::timestamptz, 'epoch'), concat(encoding), concat(payload) FROM %s WHERE row_key = ANY ($1)`
+)
+
+type statements struct{ name, create, settings, insert, insertStaged, findKeys, findRows string }
 
 func newStatements(t *table.Table) statements {
 	name := pgx.Identifier(t.Name).Sanitize()
@@ -67,10 +85,17 @@ func newStatements(t *table.Table) statements {
 			set = append(set, fmt.Sprintf(`"%s" = excluded."%[1]s"`, column))
 		}
 		onConflict = "ON CONFLICT (row_key) DO UPDATE SET " + strings.Join(set, ", ") + " " + unlessStale
+		if !t.Lenient {
+			onConflict += " " + ifSameKey
+		}
 	}
 	return statements{
+		name:         name,
 		create:       fmt.Sprintf(createSQL, name, primaryKey),
+		settings:     fmt.Sprintf(settingsSQL, min(t.Timeout.Milliseconds(), math.MaxInt32)),
 		insert:       fmt.Sprintf(insertSQL, name, fromArrays, onConflict),
 		insertStaged: fmt.Sprintf(insertSQL, name, fromStaging, onConflict),
+		findKeys:     fmt.Sprintf(findKeysSQL, name),
+		findRows:     fmt.Sprintf(findRowsSQL, name),
 	}
 }

@@ -120,7 +120,7 @@ func sharedID(t *trial) {
 	}
 	batch := slices.Repeat(t.messages(""), 5)
 	for i, source := range [][2]string{{"one", ""}, {"two", ""}, {"S", "S:1:10"}, {"S", "S:2:20"}, {"S", "S:3:30"}} {
-		batch[i].Origin, batch[i].Position = source[0], source[1]
+		batch[i].Origin, batch[i].Position, batch[i].Payload = source[0], source[1], fmt.Append(nil, i)
 	}
 	writes := [][]relay.Message{batch[:1], batch[1:2], batch[2:4], batch[4:]}
 	if t.Deduplicates {

@@ -19,6 +19,9 @@ type Row struct {
 	Headers                                    string
 	Time                                       time.Time
 	Encoding, Payload                          string
+
+	// spareKey is the row key to use if RowKey is another message's, or empty.
+	spareKey string
 }
 
 func (t *Table) row(m *relay.Message) (*Row, error) {
@@ -30,24 +33,34 @@ func (t *Table) row(m *relay.Message) (*Row, error) {
 		return nil, err
 	}
 	encoding, payload := record.Payload(m.Payload)
-	return &Row{
+	r := &Row{
 		RowKey: rowKey, ID: m.ID, Origin: m.Origin, Position: m.Position, Subject: m.Subject, Key: m.Key,
 		Headers: string(record.AppendHeaders(nil, m.Headers)), Time: m.Time.Truncate(time.Microsecond),
 		Encoding: encoding, Payload: string(payload),
-	}, nil
+	}
+	// A stream holds its ids unique only within its duplicate window.
+	if m.Position != "" && m.Position != m.ID && t.Key == "id" && t.Mode == InsertIgnore {
+		r.spareKey = withOrigin(m, m.Position)
+	}
+	return r, nil
 }
 
 // latest keeps the last row of each row key, since one statement may not
-// update a row twice. As in the sinks' SQL, a stream's redelivery of an older
-// message does not replace a newer one.
+// update a row twice.
 func latest(rows []*Row) []*Row {
 	winners := make(map[string]*Row, len(rows))
 	for _, r := range rows {
-		if w := winners[r.RowKey]; w == nil || r.Position == "" || r.Origin != w.Origin || !r.Time.Before(w.Time) {
+		if w := winners[r.RowKey]; w == nil || !r.staleBeside(w) {
 			winners[r.RowKey] = r
 		}
 	}
 	return slices.DeleteFunc(slices.Clone(rows), func(r *Row) bool { return winners[r.RowKey] != r })
+}
+
+// staleBeside reports whether r is a stream's redelivery of a message older than
+// other. As in the sinks' SQL, it does not replace that one.
+func (r *Row) staleBeside(other *Row) bool {
+	return r.Position != "" && r.Origin == other.Origin && r.Time.Before(other.Time)
 }
 
 type keyFunc func(*relay.Message) (string, error)
@@ -57,18 +70,22 @@ const keyForms = "must be id, position or payload.FIELD, such as payload.order.i
 // originEscaper keeps the first "/" of a row key unambiguous.
 var originEscaper = strings.NewReplacer("%", "%25", "/", "%2F")
 
+func withOrigin(m *relay.Message, name string) string {
+	return originEscaper.Replace(m.Origin) + "/" + name
+}
+
 func parseKey(key string) (keyFunc, error) {
 	switch key {
 	case "", "id":
 		return func(m *relay.Message) (string, error) {
-			return originEscaper.Replace(m.Origin) + "/" + m.ID, nil
+			return withOrigin(m, m.ID), nil
 		}, nil
 	case "position":
 		return func(m *relay.Message) (string, error) {
 			if m.Position == "" {
 				return "", relay.Unavailable(errors.New("key=position needs a JetStream source: use key=id for a queue"))
 			}
-			return originEscaper.Replace(m.Origin) + "/" + m.Position, nil
+			return withOrigin(m, m.Position), nil
 		}, nil
 	}
 	name, inPayload := strings.CutPrefix(key, "payload.")
@@ -76,10 +93,18 @@ func parseKey(key string) (keyFunc, error) {
 		return nil, errors.New("key " + keyForms)
 	}
 	return func(m *relay.Message) (string, error) {
-		value, _ := jsonfield.Path{Name: name}.Find(m.Payload)
-		if text := value.Text(); text != "" {
+		value, err := jsonfield.Path{Name: name, Unambiguous: true}.Find(m.Payload)
+		text, problem := value.Text(), ""
+		switch {
+		case errors.Is(err, jsonfield.ErrAmbiguous):
+			problem = "is given twice, with different values"
+		case text == "":
+			problem = "is missing, empty, or neither a string nor a number"
+		case value.Damaged():
+			problem = "has half a surrogate pair or is not UTF-8, so it could be taken for another key"
+		default:
 			return text, nil
 		}
-		return "", relay.Reject(fmt.Errorf("the row key %s is missing, empty, or neither a string nor a number", key))
+		return "", relay.Reject(fmt.Errorf("the row key %s %s", key, problem))
 	}, nil
 }

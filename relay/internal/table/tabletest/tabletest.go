@@ -30,14 +30,14 @@ type Database struct {
 
 // Read returns the messages in a table, in their order of arrival.
 func (d Database) Read(t *testing.T, table string) []relay.Message {
-	rows, err := d.DB.QueryContext(t.Context(), `SELECT id, subject, coalesce("key", ''), headers, "time", encoding, payload FROM `+table+` ORDER BY seq`)
+	rows, err := d.DB.QueryContext(t.Context(), `SELECT id, coalesce("position", ''), subject, coalesce("key", ''), headers, "time", encoding, payload FROM `+table+` ORDER BY seq`)
 	require.NoError(t, err)
 	defer func() { _ = rows.Close() }()
 	var messages []relay.Message
 	for rows.Next() {
 		var m relay.Message
 		var headers, encoding, payload string
-		require.NoError(t, rows.Scan(&m.ID, &m.Subject, &m.Key, &headers, &m.Time, &encoding, &payload))
+		require.NoError(t, rows.Scan(&m.ID, &m.Position, &m.Subject, &m.Key, &headers, &m.Time, &encoding, &payload))
 		require.NoError(t, json.Unmarshal([]byte(headers), &m.Headers))
 		m.Payload, err = record.Original(encoding, []byte(payload))
 		require.NoError(t, err)
@@ -78,7 +78,7 @@ func Run(t *testing.T, d Database) {
 	for name, test := range map[string]func(trial){
 		"Modes": modes, "Origins": origins, "Position": position, "PayloadKey": payloadKey, "StaleMerge": staleMerge,
 		"WrongTable": wrongTable, "Constraints": constraints, "Contention": contention, "OddName": oddName, "LargeBatch": largeBatch,
-		"SecondIndex": secondIndex,
+		"SecondIndex": secondIndex, "AmbiguousKey": ambiguousKey, "ReusedID": reusedID, "TrimmedKey": trimmedKey,
 	} {
 		t.Run(name, func(t *testing.T) { test(trial{t, d, testenv.Name()}) })
 	}
@@ -168,6 +168,7 @@ func wrongTable(t trial) {
 	t.exec(`DELETE FROM $table`)
 	t.exec(`ALTER TABLE $table RENAME COLUMN topic TO subject`)
 	t.exec(`ALTER TABLE $table ADD COLUMN extra int NOT NULL`)
+	require.ErrorContains(t, sink.Check(t.Context()), "extra")
 	waits("extra")
 
 	t.exec(`ALTER TABLE $table DROP COLUMN extra`)
