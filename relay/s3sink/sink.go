@@ -6,7 +6,7 @@
 // The time is that of the batch's first message and the hash that of its
 // records, so the name depends on the content alone: different batches never
 // share one, and a repeated batch is stored once. A message is stored once the
-// store has answered that the object exists.
+// store has taken the object, or has shown it to be there.
 package s3sink
 
 import (
@@ -20,11 +20,12 @@ import (
 	"net/url"
 	"os"
 	"path"
+	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/minio/minio-go/v7"
-	"github.com/minio/minio-go/v7/pkg/credentials"
 	"github.com/minio/minio-go/v7/pkg/s3utils"
 
 	"github.com/postern-outbox/postern/relay"
@@ -34,10 +35,10 @@ import (
 
 // Sink is a [relay.Sink] for one bucket and prefix.
 type Sink struct {
-	config      Config
-	credentials *credentials.Credentials
-	transport   *http.Transport
-	client      *minio.Client
+	config    Config
+	transport *http.Transport
+	client    *minio.Client
+	sampler   ordered.Sampler
 }
 
 // New checks the configuration. It does not connect.
@@ -57,7 +58,8 @@ func New(config Config) (*Sink, error) {
 		return nil, errors.New("endpoint must be http://host:port or https://host:port, with no user or path")
 	}
 	s, secure := &Sink{config: config}, endpoint.Scheme == "https"
-	if s.credentials, err = newCredentials(&s.config); err != nil {
+	credentials, err := newCredentials(&s.config)
+	if err != nil {
 		return nil, err
 	}
 	if s.transport, err = minio.DefaultTransport(secure); err != nil {
@@ -70,7 +72,7 @@ func New(config Config) (*Sink, error) {
 		s.transport.TLSClientConfig = config.TLS.Clone()
 	}
 	s.client, err = minio.New(endpoint.Host, &minio.Options{
-		Creds: s.credentials, Secure: secure, Transport: s.transport,
+		Creds: credentials, Secure: secure, Transport: rehearsing{s.transport},
 		Region: cmp.Or(config.Region, os.Getenv("AWS_REGION")), MaxRetries: 3,
 	})
 	if err != nil {
@@ -81,11 +83,13 @@ func New(config Config) (*Sink, error) {
 
 // Write implements [relay.Sink].
 func (s *Sink) Write(ctx context.Context, batch []relay.Message) []error {
+	refusesAll := sync.OnceValue(func() bool { return s.Check(ctx) != nil })
 	return ordered.Writer[*relay.Message]{
 		Prepare:  record.Prepare,
 		Together: ordered.Always[*relay.Message],
+		Sampler:  &s.sampler,
 		Send: func(ctx context.Context, messages []*relay.Message) []error {
-			return ordered.All(len(messages), s.put(ctx, messages))
+			return ordered.All(len(messages), s.outcome(len(messages), s.put(ctx, messages), refusesAll))
 		},
 	}.Write(ctx, batch)
 }
@@ -96,32 +100,81 @@ func (s *Sink) put(ctx context.Context, messages []*relay.Message) error {
 	if err := record.WriteLines(&body, hash, messages, gzip); err != nil {
 		return err
 	}
-	stamp := messages[0].Time.UTC().Format("date=2006-01-02/20060102T150405.000000000Z")
-	name := path.Join(s.config.Prefix, fmt.Sprintf("%s-%x%s", stamp, hash.Sum(nil), record.Extension(gzip)))
-
-	// A multipart upload would lose the create-only condition.
-	options := minio.PutObjectOptions{ContentType: "application/x-ndjson", DisableMultipart: true, SendContentMd5: true}
-	if gzip {
-		options.ContentType = "application/gzip"
-	}
-	options.SetMatchETagExcept("*")
 	ctx, cancel := context.WithTimeout(ctx, s.config.Timeout)
 	defer cancel()
-	for try := 1; ; try++ {
-		object, err := s.client.PutObject(ctx, s.config.Bucket, name, bytes.NewReader(body.Bytes()), int64(body.Len()), options)
-		answer := minio.ToErrorResponse(err)
-		switch {
-		case err == nil && object.ETag == "":
-			return relay.Unavailable(s.explain(errors.New("the answer has no ETag: is the endpoint an S3 store?")))
-		case err == nil, answer.StatusCode == http.StatusPreconditionFailed:
-			return nil // The same name means the same content.
-		case answer.Code == "ConditionalRequestConflict" && try < 3:
-			continue // Someone else is writing this very object.
-		case answer.Code == "EntityTooLarge", answer.StatusCode == http.StatusRequestEntityTooLarge:
-			return ordered.Bisect(relay.Reject(s.explain(err)))
+	name := s.name(messages[0].Time, hash.Sum(nil))
+	err := s.upload(ctx, name, body.Bytes(), createOnly)
+	// The same name means the same content, so it is safe to put an object again
+	// that cannot be found, or that the role may not look for.
+	if saysItExists(err) {
+		if _, err = s.client.StatObject(ctx, s.config.Bucket, name, minio.StatObjectOptions{}); err != nil {
+			err = s.upload(ctx, name, body.Bytes(), overwrite)
 		}
-		return relay.Unavailable(s.explain(err))
 	}
+	if err != nil && ctx.Err() != nil && !errors.Is(err, ctx.Err()) {
+		return fmt.Errorf("%w: %w", ctx.Err(), err)
+	}
+	return err
+}
+
+// saysItExists is no proof: a store gives these answers also for an upload that
+// is under way, or for a condition that it mishandles.
+func saysItExists(err error) bool {
+	status := minio.ToErrorResponse(err).StatusCode
+	return status == http.StatusPreconditionFailed || status == http.StatusConflict
+}
+
+func (s *Sink) name(first time.Time, hash []byte) string {
+	stamp := first.UTC().Format("date=2006-01-02/20060102T150405.000000000Z")
+	return path.Join(s.config.Prefix, fmt.Sprintf("%s-%x%s", stamp, hash, record.Extension(!s.config.NoGzip)))
+}
+
+type condition bool
+
+const createOnly, overwrite condition = true, false
+
+func (s *Sink) upload(ctx context.Context, name string, body []byte, when condition) error {
+	// A multipart upload would lose the create-only condition.
+	options := minio.PutObjectOptions{ContentType: "application/gzip", DisableMultipart: true, SendContentMd5: true}
+	if s.config.NoGzip {
+		options.ContentType = "application/x-ndjson"
+	}
+	if when == createOnly {
+		options.SetMatchETagExcept("*")
+	}
+	object, err := s.client.PutObject(ctx, s.config.Bucket, name, bytes.NewReader(body), int64(len(body)), options)
+	if err == nil && object.ETag == "" {
+		return errors.New("the answer has no ETag: is the endpoint an S3 store?")
+	}
+	return err
+}
+
+// setUpCodes are the answers that no other object would change.
+var setUpCodes = []string{
+	"AccountProblem", "AllAccessDisabled", "AuthorizationHeaderMalformed", "ExpiredToken", "InvalidAccessKeyId",
+	"InvalidBucketName", "InvalidRegion", "InvalidToken", "NoSuchBucket", "QuotaExceeded", "RequestTimeTooSkewed",
+	"SignatureDoesNotMatch", "XMinioAdminBucketQuotaExceeded",
+}
+
+// outcome judges how the upload of n messages ended.
+func (s *Sink) outcome(n int, cause error, refusesAll func() bool) error {
+	if cause == nil {
+		return nil
+	}
+	answer, err := minio.ToErrorResponse(cause), s.explain(cause)
+	switch status := answer.StatusCode; {
+	case errors.Is(cause, context.DeadlineExceeded), os.IsTimeout(cause), answer.Code == "RequestTimeout",
+		status == http.StatusRequestTimeout, status == http.StatusGatewayTimeout:
+		return ordered.TimedOut(n, err)
+	case answer.Code == "EntityTooLarge", status == http.StatusRequestEntityTooLarge:
+		return ordered.Bisect(relay.Reject(err))
+	case status < http.StatusBadRequest, status > http.StatusInternalServerError, status == http.StatusUnauthorized,
+		status == http.StatusTooManyRequests, slices.Contains(setUpCodes, answer.Code),
+		status == http.StatusForbidden && refusesAll():
+		return relay.Unavailable(err)
+	}
+	// A policy may refuse one name, and a firewall one body.
+	return ordered.Bisect(err)
 }
 
 func (s *Sink) explain(err error) error {
@@ -129,25 +182,6 @@ func (s *Sink) explain(err error) error {
 		return fmt.Errorf("bucket %s: %w (credentials come from access_key and secret_key, the AWS_ variables, or iam=true)", s.config.Bucket, err)
 	}
 	return fmt.Errorf("bucket %s: %w", s.config.Bucket, err)
-}
-
-// Check implements [relay.Sink]. It lists one object, whose refusal tells bad
-// credentials from a role that may only write.
-func (s *Sink) Check(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, s.config.Timeout)
-	defer cancel()
-	for object := range s.client.ListObjectsIter(ctx, s.config.Bucket, minio.ListObjectsOptions{Prefix: s.config.Prefix, MaxKeys: 1}) {
-		if object.Err == nil || minio.ToErrorResponse(object.Err).Code == "AccessDenied" && s.signs() {
-			return nil
-		}
-		return s.explain(object.Err)
-	}
-	return ctx.Err()
-}
-
-func (s *Sink) signs() bool {
-	value, err := s.credentials.GetWithContext(s.client.CredContext())
-	return err == nil && value.AccessKeyID != ""
 }
 
 // Close implements [relay.Sink].

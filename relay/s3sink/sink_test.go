@@ -41,7 +41,8 @@ const (
 
 	identities = `{"identities": [
 		{"name": "app", "credentials": [{"accessKey": "app", "secretKey": "secret"}], "actions": ["Admin", "Read", "List", "Write"]},
-		{"name": "writer", "credentials": [{"accessKey": "writer", "secretKey": "secret"}], "actions": ["Write"]}]}`
+		{"name": "writer", "credentials": [{"accessKey": "writer", "secretKey": "secret"}], "actions": ["Write"]},
+		{"name": "reader", "credentials": [{"accessKey": "reader", "secretKey": "secret"}], "actions": ["Read", "List"]}]}`
 )
 
 type store struct {
@@ -152,6 +153,12 @@ func TestSeaweedFS(t *testing.T) {
 		t.Setenv("AWS_SECRET_ACCESS_KEY", "secret")
 		sinkenv.Write(t, open(t, s.url(bucket)), "stored", c)
 	})
+	t.Run("FalseConflict", func(t *testing.T) { falseConflict(t, s) })
+	t.Run("Firewall", func(t *testing.T) { firewall(t, s) })
+	t.Run("SlowLink", func(t *testing.T) {
+		slow := store{address: sinkenv.SlowLink(t, s.address, 100_000)}
+		sinkenv.TimesOut(t, open(t, slow.url(bucket)+keys+"&region=us-east-1&gzip=false&timeout=300ms"), sinkenv.Bulk("s", 100, 10_000)...)
+	})
 	t.Run("NoBucket", func(t *testing.T) {
 		assert.ErrorContains(t, open(t, s.url("missing")+keys).Check(t.Context()), "bucket missing")
 		sinkenv.Write(t, open(t, s.url("missing")+"&access_key=writer&secret_key=secret"), "unavailable", a)
@@ -166,6 +173,11 @@ func TestSeaweedFS(t *testing.T) {
 				return open(t, store{address: address}.url(bucket)+keys)
 			},
 			Deduplicates: true,
+			Unwritable: map[string]func(*testing.T) relay.Sink{
+				"read-only keys": func(t *testing.T) relay.Sink {
+					return open(t, s.url(bucket+"/contract")+"&access_key=reader&secret_key=secret")
+				},
+			},
 		})
 	})
 }
