@@ -21,4 +21,9 @@ func syncDir(path string) error {
 	return errors.Join(err, dir.Close())
 }
 
-func writable(dir string) error { return unix.Access(dir, unix.W_OK|unix.X_OK) }
+func writable(dir string) error {
+	if err := unix.Access(dir, unix.W_OK|unix.X_OK); err != nil {
+		return &os.PathError{Op: "write in", Path: dir, Err: err}
+	}
+	return nil
+}

@@ -36,10 +36,15 @@ const (
 // Sink is a [relay.Sink] for one directory, which several sinks may share.
 type Sink struct {
 	config Config
+	// syncDir is a field so that a test can see what is synced.
+	syncDir func(path string) error
+	sampler ordered.Sampler
 
 	mu        sync.Mutex
 	lastStamp int64
 	lastSweep time.Time
+	// anchored is the directory as it was when those above it were last synced.
+	anchored fs.FileInfo
 }
 
 // New checks the configuration. It does not touch the directory.
@@ -51,22 +56,57 @@ func New(config Config) (*Sink, error) {
 	if config.Dir, err = filepath.Abs(config.Dir); err != nil {
 		return nil, fmt.Errorf("find the directory: %w", err)
 	}
-	return &Sink{config: config}, nil
+	return &Sink{config: config, syncDir: syncDir}, nil
 }
 
 // Write implements [relay.Sink].
 func (s *Sink) Write(ctx context.Context, batch []relay.Message) []error {
-	return ordered.Writer[*relay.Message]{
-		Prepare:  record.Prepare,
-		Together: ordered.Always[*relay.Message],
-		Send: func(ctx context.Context, messages []*relay.Message) []error {
-			err := s.store(ctx, messages)
-			if err != nil {
-				err = relay.Unavailable(fmt.Errorf("write files: %w", err))
+	if len(batch) == 0 {
+		return nil
+	}
+	if err := s.makeRoot(); err != nil {
+		return ordered.All(len(batch), unavailable(err))
+	}
+	s.sweep(s.staging())
+	folders := map[string]error{}
+	return ordered.Writer[placed]{
+		// Folders are made first, so one that cannot be costs the others nothing.
+		Prepare: func(m *relay.Message) (placed, error) {
+			if err := record.Validate(m); err != nil {
+				return placed{}, err
 			}
-			return ordered.All(len(messages), err)
+			folder := s.folder(m)
+			err, tried := folders[folder]
+			if !tried {
+				if err = makeFolder(folder); err != nil && folder != s.config.Dir && aboutOnePath(err) {
+					err = fmt.Errorf("write files: %w", err)
+				} else if err != nil {
+					err = unavailable(err)
+				}
+				folders[folder] = err
+			}
+			return placed{m, folder}, err
+		},
+		Together: ordered.Always[placed],
+		Sampler:  &s.sampler,
+		Send: func(ctx context.Context, round []placed) []error {
+			err := s.store(ctx, round)
+			if errors.As(err, new(*os.LinkError)) && aboutOnePath(err) {
+				err = ordered.Bisect(fmt.Errorf("write files: %w", err))
+			} else if err != nil {
+				err = unavailable(err)
+			}
+			return ordered.All(len(round), err)
 		},
 	}.Write(ctx, batch)
+}
+
+func unavailable(err error) error { return relay.Unavailable(fmt.Errorf("write files: %w", err)) }
+
+// placed is a message and the folder that it goes to.
+type placed struct {
+	message *relay.Message
+	folder  string
 }
 
 type file struct {
@@ -74,23 +114,14 @@ type file struct {
 	messages      []*relay.Message
 }
 
-func (s *Sink) store(ctx context.Context, messages []*relay.Message) (err error) {
-	staging := filepath.Join(s.config.Dir, stagingFolder)
-	// A new directory's own entry must be synced too, up to one that was there.
-	top, _, _ := nearest(s.config.Dir)
-	if err := os.MkdirAll(staging, 0o750); err != nil {
-		return err
-	}
-	s.sweep(staging)
-
+func (s *Sink) store(ctx context.Context, round []placed) (err error) {
 	name, files := s.nextName(), map[string]*file{}
-	for _, m := range messages {
-		folder := s.folder(m)
-		if files[folder] == nil {
-			staged := filepath.Join(staging, name+"."+strconv.Itoa(len(files))+".tmp")
-			files[folder] = &file{staged: staged, final: filepath.Join(folder, name)}
+	for _, p := range round {
+		if files[p.folder] == nil {
+			staged := filepath.Join(s.staging(), name+"."+strconv.Itoa(len(files))+".tmp")
+			files[p.folder] = &file{staged: staged, final: filepath.Join(p.folder, name)}
 		}
-		files[folder].messages = append(files[folder].messages, m)
+		files[p.folder].messages = append(files[p.folder].messages, p.message)
 	}
 	defer func() {
 		if err != nil {
@@ -103,7 +134,8 @@ func (s *Sink) store(ctx context.Context, messages []*relay.Message) (err error)
 		return err
 	}
 	commitStart := time.Now()
-	changed := map[string]bool{top: true}
+	// A folder that is there already may be from a write that never synced it.
+	changed := map[string]bool{s.config.Dir: true}
 	for folder, f := range files {
 		if err := os.Rename(f.staged, f.final); err != nil {
 			return err
@@ -113,11 +145,11 @@ func (s *Sink) store(ctx context.Context, messages []*relay.Message) (err error)
 		}
 	}
 	if !s.config.NoSync {
-		if err := each(ctx, changed, func(dir string, _ bool) error { return syncDir(dir) }); err != nil {
+		if err := each(ctx, changed, func(dir string, _ bool) error { return s.syncDir(dir) }); err != nil {
 			return err
 		}
 	}
-	committime.Record(ctx, len(messages), commitStart)
+	committime.Record(ctx, len(round), commitStart)
 	return nil
 }
 
@@ -145,10 +177,7 @@ func (s *Sink) stage(f *file) error {
 	if err == nil && !s.config.NoSync {
 		err = out.Sync()
 	}
-	if err := errors.Join(err, out.Close()); err != nil {
-		return err
-	}
-	return os.MkdirAll(filepath.Dir(f.final), 0o750)
+	return errors.Join(err, out.Close())
 }
 
 // sweep now and then removes what killed processes left staged. None of it was
@@ -167,31 +196,6 @@ func (s *Sink) sweep(staging string) {
 			_ = os.Remove(filepath.Join(staging, entry.Name()))
 		}
 	}
-}
-
-// nearest returns path or, if it is missing, its closest ancestor that is not.
-func nearest(path string) (string, fs.FileInfo, error) {
-	info, err := os.Stat(path)
-	if parent := filepath.Dir(path); errors.Is(err, fs.ErrNotExist) && parent != path {
-		return nearest(parent)
-	}
-	return path, info, err
-}
-
-// Check implements [relay.Sink]. It asks whether the directory, or the one that
-// it would be created in, is writable.
-func (s *Sink) Check(context.Context) error {
-	path, info, err := nearest(s.config.Dir)
-	if err == nil && !info.IsDir() {
-		err = errors.New("not a directory")
-	}
-	if err == nil {
-		err = writable(path)
-	}
-	if err != nil {
-		return fmt.Errorf("cannot write in %s: %w", path, err)
-	}
-	return nil
 }
 
 // Close implements [relay.Sink]. The sink holds nothing between writes.

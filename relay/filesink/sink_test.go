@@ -40,6 +40,9 @@ func files(t *testing.T, dir string) (paths []string) {
 
 func read(t *testing.T, dir string) (messages []relay.Message) {
 	for _, path := range files(t, dir) {
+		if path == "subject=refused" {
+			continue
+		}
 		file, err := os.Open(filepath.Join(dir, path))
 		require.NoError(t, err)
 		var lines io.Reader = file
@@ -62,6 +65,7 @@ func TestContract(t *testing.T) {
 		t.Run(params, func(t *testing.T) {
 			dir := filepath.Join(t.TempDir(), "out")
 			require.NoError(t, os.Mkdir(dir, 0o700))
+			require.NoError(t, os.WriteFile(filepath.Join(dir, "subject=refused"), nil, 0o600))
 			sinktest.Run(t, sinktest.Destination{
 				Open: func(t *testing.T) relay.Sink { return open(t, "file://"+dir+"?"+params) },
 				Read: func(t *testing.T) []relay.Message { return read(t, dir) },
@@ -73,7 +77,21 @@ func TestContract(t *testing.T) {
 					require.NoError(t, os.Remove(dir))
 					require.NoError(t, os.Rename(dir+".away", dir))
 				},
-				Spoil: func(m *relay.Message) { m.Headers["Latin-1"] = "\xfc" },
+				Spoil:      func(m *relay.Message) { m.Headers["Latin-1"] = "\xfc" },
+				Refuse:     func(m *relay.Message) { m.Subject = "refused" },
+				TellsApart: true,
+				Unwritable: map[string]func(*testing.T) relay.Sink{
+					"a file in place of the staging folder": func(t *testing.T) relay.Sink {
+						other := t.TempDir()
+						require.NoError(t, os.WriteFile(filepath.Join(other, ".tmp"), nil, 0o600))
+						return open(t, "file://"+other)
+					},
+					"a link to nowhere": func(t *testing.T) relay.Sink {
+						link := filepath.Join(t.TempDir(), "link")
+						require.NoError(t, os.Symlink("unmounted/volume", link))
+						return open(t, "file://"+link+"/out")
+					},
+				},
 			})
 		})
 	}
@@ -94,6 +112,7 @@ func TestPartitions(t *testing.T) {
 		sink := open(t, "file://new/out?"+c.params)
 		require.NoError(t, sink.Check(t.Context()))
 		require.NoDirExists(t, "new")
+		require.Empty(t, files(t, root))
 		m := sinkenv.Message(c.subject, "", "1")
 		m.Time = at
 		sinkenv.Write(t, sink, "stored stored", m, m)
@@ -104,7 +123,7 @@ func TestPartitions(t *testing.T) {
 func TestBlockedPartitionStoresNothing(t *testing.T) {
 	dir := t.TempDir()
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "subject=blocked"), nil, 0o600))
-	sinkenv.Write(t, open(t, "file://"+dir), "unavailable unavailable", sinkenv.Message("blocked", "k", "1"), sinkenv.Message("free", "k", "2"))
+	sinkenv.Write(t, open(t, "file://"+dir), "failed skipped", sinkenv.Message("blocked", "k", "1"), sinkenv.Message("free", "k", "2"))
 	assert.Equal(t, []string{"subject=blocked"}, files(t, dir))
 }
 
