@@ -119,19 +119,28 @@ func (p *publishers) transact(ctx context.Context, body func(*transaction) error
 	t := &transaction{publishers: p, ctx: ctx, number: p.transactions.Add(1)}
 	err := pgx.BeginFunc(ctx, p.pool, func(tx pgx.Tx) error {
 		t.tx = tx
-		return body(t)
+		if err := body(t); err != nil {
+			return err
+		}
+		t.stamp(func(m *check.Message, now check.Moment) { m.CommitSent = now })
+		return nil
 	})
 	if err != nil {
 		return 0, err
 	}
-	now := check.Now()
+	t.stamp(func(m *check.Message, now check.Moment) { m.Committed = now })
 	p.committed.Add(int64(len(t.kept)))
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for _, id := range t.kept {
-		p.messages[id].Committed = now
-	}
 	return len(t.kept), nil
+}
+
+// stamp notes the time on the messages that the transaction has kept.
+func (t *transaction) stamp(note func(*check.Message, check.Moment)) {
+	now := check.Now()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, id := range t.kept {
+		note(&t.messages[id], now)
+	}
 }
 
 // commit publishes messages in a transaction of their own.

@@ -248,6 +248,16 @@ func TestRecovery(t *testing.T) {
 	}
 }
 
+func TestACommitInDoubtIsNotOwedBeforeItWasSent(t *testing.T) {
+	// The transaction is open at the first episode's end, and the second one swallows the answer to its commit.
+	result := check.Judge(check.History{
+		Messages:   []check.Message{{Published: 90, CommitSent: 210, InLedger: true}},
+		Deliveries: []check.Delivery{stored(0, 910)},
+		Episodes:   []check.Episode{{End: 100, Until: 200}, {End: 900, Until: 1000}},
+	})
+	assert.Equal(t, []time.Duration{0, 10}, []time.Duration{result.Verdicts[0].Resumed, result.Verdicts[1].Resumed})
+}
+
 func TestAKeyHasResumedWhileItMoves(t *testing.T) {
 	for want, deliveries := range map[time.Duration][]check.Moment{
 		30: {50, 130, 150, 170, 190}, // slow to start

@@ -39,6 +39,8 @@ type Message struct {
 	Tx  int64
 	// Published is no later than the publish call.
 	Published Moment
+	// CommitSent is no later than the request to commit, or zero if there was none.
+	CommitSent Moment
 	// Committed is when the commit was confirmed, or zero if it never was. Such
 	// a transaction may have committed all the same: the ledger decides.
 	Committed Moment

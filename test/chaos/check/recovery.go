@@ -44,8 +44,8 @@ func (j *judge) owedAfterEach() [][]int {
 		}
 		after := sort.Search(len(episodes), func(i int) bool { return m.Published <= episodes[i].End })
 		for i := after; i < len(episodes) && episodes[i].End < settled; i++ {
-			// Of a commit that was never confirmed, the time is not known: take the earliest.
-			if m.Committed <= episodes[i].End {
+			// Of a commit that was never confirmed, the time is not known: take the earliest that it can be.
+			if max(m.CommitSent, m.Committed) <= episodes[i].End {
 				owed[i] = append(owed[i], id)
 			}
 		}
