@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"time"
 
 	"github.com/postern-outbox/postern/broker"
@@ -46,7 +45,8 @@ func (s QueueSource) open(r *route) (func(context.Context) error, error) {
 	config.MaxBytes = cmp.Or(config.MaxBytes, defaultMaxBytes)
 	config.Drain = r.relay.config.Drain
 	config.ShutdownTimeout = r.relay.config.ShutdownTimeout
-	config.Logger = slog.New(withoutStalls{cmp.Or(config.Logger, r.log).Handler()})
+	config.Logger = cmp.Or(config.Logger, r.log)
+	config.QuietStalls = true // The route logs them, with the troubles that the subscriber does not see.
 	config.Hooks = r.hooks(config.Hooks)
 	if err := config.Validate(); err != nil {
 		return nil, err
@@ -70,21 +70,6 @@ func (s QueueSource) open(r *route) (func(context.Context) error, error) {
 			}
 		}
 	}, nil
-}
-
-// withoutStalls drops a subscriber's word that it waits or goes on. Its route
-// logs the same, along with the troubles that the subscriber does not see.
-type withoutStalls struct{ slog.Handler }
-
-func (h withoutStalls) Handle(ctx context.Context, record slog.Record) error {
-	if record.Message == "delivery is waiting" || record.Message == "delivery goes on" {
-		return nil
-	}
-	return h.Handler.Handle(ctx, record)
-}
-
-func (h withoutStalls) WithAttrs(attrs []slog.Attr) slog.Handler {
-	return withoutStalls{h.Handler.WithAttrs(attrs)}
 }
 
 func (r *route) handleBatch(ctx context.Context, leased []*subscriber.Message) []error {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/postern-outbox/postern/internal/backoff"
 	"github.com/postern-outbox/postern/internal/store"
 	"github.com/postern-outbox/postern/internal/wake"
 )
@@ -45,10 +46,10 @@ type claimer struct {
 
 // run returns when ctx ends or the queue is drained, and with an error only about the schema.
 func (c *claimer) run(ctx context.Context) error {
-	for retry := (backoff{}); c.awaitRoom(ctx); {
+	for retry := (backoff.Reconnect{}); c.awaitRoom(ctx); {
 		err := c.claim()
 		if err == nil {
-			retry = backoff{}
+			retry = backoff.Reconnect{}
 			c.report(stallClaim, nil)
 			if c.last.More {
 				continue
@@ -64,7 +65,7 @@ func (c *claimer) run(ctx context.Context) error {
 			return err
 		default:
 			c.report(stallClaim, err)
-			sleep(ctx, retry.next())
+			backoff.Sleep(ctx, retry.Next())
 		}
 	}
 	return nil
@@ -99,7 +100,7 @@ func (c *claimer) claim() error {
 	}
 	c.probing = false
 	c.wakeWorkers.Signal()
-	if c.unstored > 0 {
+	if c.backlog.Done() > 0 {
 		c.wakeFlusher.send()
 	}
 	c.mu.Unlock()
@@ -126,7 +127,7 @@ func (c *claimer) request() store.Request {
 	defer c.mu.Unlock()
 	req := store.Request{
 		Token: rand.Int64(), Lease: c.cfg.Lease, Count: c.leaseSize(), Bytes: max(min(c.cfg.MaxBytes/2, c.cfg.MaxBytes-c.heldBytes), 1),
-		Mine: slices.Collect(maps.Keys(c.leases)), Ended: c.ended, Stalled: c.sweepLanes(), Impatient: c.impatient, Woken: c.woken,
+		Mine: slices.Collect(maps.Keys(c.leases)), Ended: c.ended, Stalled: c.backlog.Sweep(), Impatient: c.impatient, Woken: c.woken,
 	}
 	req.Scan = req.Count
 	if c.last.Parking && c.leased < req.Count || c.impatient {

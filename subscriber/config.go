@@ -73,7 +73,10 @@ type Config struct {
 
 	// Logger is the broker's by default.
 	Logger *slog.Logger
-	Hooks  Hooks
+	// QuietStalls leaves it to [Hooks.Stalled] to say that delivery waits or goes
+	// on. By default the subscriber logs that too.
+	QuietStalls bool
+	Hooks       Hooks
 }
 
 const (

@@ -6,8 +6,10 @@ import (
 	"sync"
 	"time"
 
+	"github.com/postern-outbox/postern/internal/backoff"
 	"github.com/postern-outbox/postern/internal/store"
 	"github.com/postern-outbox/postern/internal/wake"
+	"github.com/postern-outbox/postern/subscriber/internal/lanes"
 )
 
 // ErrShutdownTimeout means that handlers were still running, or outcomes were
@@ -32,11 +34,10 @@ type engine struct {
 	leases map[int64]*lease
 	ended  []int64 // tokens of finished leases, for the next claim to remove
 
-	// Every held message is queued, running (or deferred), or unstored.
-	held, queued, running, unstored int
-	heldBytes                       int64
+	// backlog holds every message from its lease until its outcome is stored.
+	backlog   *lanes.Backlog[*delivery]
+	heldBytes int64
 
-	backlog
 	claimState
 	flushState
 	pauseState
@@ -83,7 +84,7 @@ func Run(ctx context.Context, db *store.DB, listener *wake.Listener, cfg Config)
 		wakeClaimer: make(signal, 1), wakeFlusher: make(signal, 1), wakeShutdown: make(signal, 1),
 	}
 	e.wakeWorkers = sync.NewCond(&e.mu)
-	e.lanes = map[string]*lane{}
+	e.backlog = lanes.New(func(d *delivery) { e.record(d, released) })
 	if err := e.awaitSchema(ctx, db); err != nil || ctx.Err() != nil {
 		return err
 	}
@@ -126,25 +127,15 @@ func Run(ctx context.Context, db *store.DB, listener *wake.Listener, cfg Config)
 func outlast(ctx context.Context, grace time.Duration) (context.Context, context.CancelFunc) {
 	longer, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	context.AfterFunc(ctx, func() {
-		sleep(longer, grace)
+		backoff.Sleep(longer, grace)
 		cancel()
 	})
 	return longer, cancel
 }
 
-// sleep reports whether the whole time passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
-}
-
 // awaitSchema waits for the database, and returns an error only about the schema.
 func (e *engine) awaitSchema(ctx context.Context, db *store.DB) error {
-	for retry := (backoff{}); ; {
+	for retry := (backoff.Reconnect{}); ; {
 		brief, cancel := context.WithTimeout(ctx, e.callTimeout())
 		err := db.Ready(brief)
 		cancel()
@@ -155,7 +146,7 @@ func (e *engine) awaitSchema(ctx context.Context, db *store.DB) error {
 			return err
 		}
 		e.report(stallClaim, err)
-		sleep(ctx, retry.next())
+		backoff.Sleep(ctx, retry.Next())
 	}
 }
 
@@ -164,10 +155,13 @@ func (e *engine) beginShutdown() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.stopping = true
-	e.releaseQueued(func(*delivery) bool { return true })
+	e.releaseQueued()
 	e.wakeWorkers.Broadcast()
 	e.wakeFlusher.send()
 }
+
+// releaseQueued releases every message that has not started.
+func (e *engine) releaseQueued() { e.backlog.Release(func(*delivery) bool { return true }) }
 
 // finishShutdown waits until nothing is held. With the schema gone, it does not
 // wait for outcomes to be stored.
@@ -176,7 +170,7 @@ func (e *engine) finishShutdown(dbCtx context.Context, schemaGone bool) (handler
 	handlersDone = true
 	for outOfTime := e.handlerCtx.Done(); ; {
 		e.mu.Lock()
-		held, running := e.held, e.running
+		held, running := e.backlog.Held(), e.backlog.Running()
 		e.mu.Unlock()
 		if held == 0 || schemaGone && running == 0 {
 			return handlersDone, true
@@ -199,7 +193,7 @@ func (e *engine) finishShutdown(dbCtx context.Context, schemaGone bool) (handler
 func (e *engine) awaitHandlers(limit time.Duration) {
 	for timeout := time.After(limit); ; {
 		e.mu.Lock()
-		running := e.running
+		running := e.backlog.Running()
 		e.mu.Unlock()
 		if running == 0 {
 			return

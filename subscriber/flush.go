@@ -6,7 +6,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/postern-outbox/postern/internal/backoff"
 	"github.com/postern-outbox/postern/internal/store"
+	"github.com/postern-outbox/postern/subscriber/internal/lanes"
 )
 
 // flushState holds the outcomes that wait for a flush.
@@ -26,10 +28,23 @@ const (
 	lockedRetry = 100 * time.Millisecond
 )
 
+// conclude gives a running message its outcome, and moves its lane on.
+func (e *engine) conclude(d *delivery, v verdict) {
+	if d.place.State() != lanes.Running {
+		return
+	}
+	// The outcome is queued ahead of the releases that it causes.
+	e.record(d, v)
+	e.backlog.Finish(&d.place, v.outcome == Succeeded)
+	if e.backlog.Unfinished() == 0 {
+		e.wakeFlusher.send()
+	}
+	e.considerPause(d, v)
+}
+
 // record queues a message's outcome for the flusher.
 func (e *engine) record(d *delivery, v verdict) {
-	d.state, d.verdict = stateUnstored, v
-	e.unstored++
+	d.verdict = v
 	e.addFinished(d)
 	if e.stopping {
 		e.wakeShutdown.send()
@@ -41,17 +56,17 @@ func (e *engine) addFinished(d *delivery) {
 		e.finishedSince = time.Now()
 	}
 	e.finished = append(e.finished, d)
-	e.urgent = e.urgent || d.suspect || d.lease.lost
-	if n := len(e.finished); n == 1 || n == e.cfg.FlushSize || e.urgent || e.queued+e.running == 0 {
+	e.urgent = e.urgent || d.isolated() || d.lease.lost
+	if n := len(e.finished); n == 1 || n == e.cfg.FlushSize || e.urgent || e.backlog.Unfinished() == 0 {
 		e.wakeFlusher.send()
 	}
 }
 
 // flushDelay is how much longer the finished messages may wait.
 func (e *engine) flushDelay() time.Duration {
-	quiet := e.queued+e.running == 0 && !e.expectMore
+	quiet := e.backlog.Unfinished() == 0 && !e.expectMore
 	// With no room for a lease and nothing to handle, only a flush can get things moving.
-	stuck := e.wantsRoom && e.queued+e.running == 0 && !e.hasRoom()
+	stuck := e.wantsRoom && e.backlog.Unfinished() == 0 && !e.hasRoom()
 	if len(e.finished) >= e.cfg.FlushSize || e.stopping || e.urgent || stuck || quiet && (e.cfg.FlushWait == 0 || e.cfg.Drain && !e.claiming) {
 		return 0
 	}
@@ -59,7 +74,7 @@ func (e *engine) flushDelay() time.Duration {
 }
 
 func (e *engine) flushLoop(ctx context.Context) {
-	for retry := (backoff{}); ; {
+	for retry := (backoff.Reconnect{}); ; {
 		batch := e.awaitFlush(ctx)
 		if batch == nil {
 			return
@@ -74,7 +89,7 @@ func (e *engine) flushLoop(ctx context.Context) {
 
 		e.mu.Lock()
 		for _, d := range stored {
-			e.lookAgain = e.lookAgain || d.verdict.outcome != Succeeded || d.lane != nil && e.keysWait
+			e.lookAgain = e.lookAgain || d.verdict.outcome != Succeeded || d.place.Key() != "" && e.keysWait
 			e.forget(d)
 		}
 		if err != nil {
@@ -89,8 +104,8 @@ func (e *engine) flushLoop(ctx context.Context) {
 		e.wakeShutdown.send()
 
 		if err == nil {
-			retry = backoff{}
-		} else if !sleep(ctx, retry.next()) {
+			retry = backoff.Reconnect{}
+		} else if !backoff.Sleep(ctx, retry.Next()) {
 			return
 		}
 	}

@@ -6,7 +6,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/postern-outbox/postern/internal/backoff"
 	"github.com/postern-outbox/postern/internal/store"
+	"github.com/postern-outbox/postern/subscriber/internal/lanes"
 )
 
 // lease is a batch of messages under one token.
@@ -30,16 +32,12 @@ type lease struct {
 type delivery struct {
 	msg     *Message // nil once stored, so that one slow handler does not keep its whole lease's payloads
 	lease   *lease
-	lane    *lane // nil without a key
+	place   lanes.Entry[*delivery]
 	seq     int64
 	attempt int
 	bytes   int64
-	state   deliveryState
 	verdict verdict
 
-	suspect bool // it may be what kills the process, so it runs on trial
-	alone   bool // its trial is not shared
-	onTrial bool
 	// mayBeGone means that a missing row does not prove the lease lost: the
 	// handler's transaction or an unanswered flush may have removed it.
 	mayBeGone bool
@@ -48,19 +46,22 @@ type delivery struct {
 	early               *verdict // a deferred outcome that came before the handler returned
 }
 
-type deliveryState uint8
+func (d *delivery) isolated() bool { return d.place.Isolation != lanes.None }
 
-const (
-	stateQueued deliveryState = iota
-	stateRunning
-	stateUnstored
-	stateStored
-)
+// isolateAfter is how many leases must expire under a message before it is run
+// apart from the others, as a possible poison message. One crash isolates nothing,
+// so that recovering from it costs nothing extra. _return knows this number too.
+const isolateAfter = 2
 
-// suspectAfter is how many leases must expire under a message before it runs on
-// trial. One crash makes no suspects, so that recovering from it costs nothing extra.
-// _return knows this number too.
-const suspectAfter = 2
+func isolation(crashes int) lanes.Isolation {
+	switch {
+	case crashes < isolateAfter:
+		return lanes.None
+	case crashes == isolateAfter:
+		return lanes.Grouped
+	}
+	return lanes.Alone
+}
 
 // contestedDelay is how long a message waits for a cancel that has locked it.
 const contestedDelay = 100 * time.Millisecond
@@ -80,14 +81,12 @@ func (e *engine) admit(token int64, rows []store.Row, asked time.Time) {
 		e.expire(earlier, now)
 	}
 	e.leases[token] = l
-	e.held += len(rows)
-	e.queued += len(rows)
 
 	for i := range rows {
 		row, d := &rows[i], &l.deliveries[i]
 		*d = delivery{
 			lease: l, seq: row.Seq, attempt: row.Attempts + 1, bytes: int64(len(row.Payload)),
-			suspect: row.Crashes >= suspectAfter, alone: row.Crashes > suspectAfter,
+			place: lanes.Entry[*delivery]{Message: d, Isolation: isolation(row.Crashes)},
 			msg: &Message{
 				ID: row.ID, Queue: e.cfg.Queue, Subject: cmp.Or(row.Subject, e.cfg.Queue), Key: row.Key, Headers: row.Headers,
 				Payload: row.Payload, PublishedAt: row.CreatedAt, Attempt: row.Attempts + 1, held: d,
@@ -97,22 +96,26 @@ func (e *engine) admit(token int64, rows []store.Row, asked time.Time) {
 			d.bytes += int64(len(name) + len(value))
 		}
 		e.heldBytes += d.bytes
-		d.lane = e.joinLane(row.Key)
 		if e.probing {
 			e.probe = d
 		}
 		switch {
-		case e.stopping || e.paused && d != e.probe || d.lane != nil && d.lane.broken:
-			e.leaveQueue(d, released)
+		case e.stopping || e.paused && d != e.probe:
+			e.skip(d, row.Key, released)
 		case row.Contested:
-			e.leaveQueue(d, verdict{outcome: Released, delay: contestedDelay})
-			e.closeLane(d.lane)
-		case d.suspect && d.attempt > e.cfg.MaxAttempts:
-			e.leaveQueue(d, verdict{outcome: DeadLettered})
-			e.closeLane(d.lane)
+			e.skip(d, row.Key, verdict{outcome: Released, delay: contestedDelay})
+		case d.isolated() && d.attempt > e.cfg.MaxAttempts:
+			e.skip(d, row.Key, verdict{outcome: DeadLettered})
 		default:
-			e.enqueue(d, now)
+			e.backlog.Add(&d.place, row.Key, now)
 		}
+	}
+}
+
+// skip gives an outcome to a new message that is not to start.
+func (e *engine) skip(d *delivery, key string, v verdict) {
+	if e.backlog.Skip(&d.place, key) {
+		e.record(d, v)
 	}
 }
 
@@ -131,24 +134,17 @@ func (e *engine) lose(l *lease) {
 	l.lost = true
 	l.cancel(ErrLeaseLost)
 	for i := range l.deliveries {
-		if d := &l.deliveries[i]; d.lane != nil && d.state != stateStored {
-			e.breakLane(d.lane)
-		}
+		e.backlog.Break(&l.deliveries[i].place)
 	}
-	e.releaseQueued(func(d *delivery) bool { return d.lease == l || d.lane != nil && d.lane.broken })
+	e.backlog.Release(func(d *delivery) bool { return d.lease == l || d.place.Broken() })
 }
 
 // forget drops a message whose outcome is stored.
 func (e *engine) forget(d *delivery) {
-	d.state, d.msg, d.verdict = stateStored, nil, verdict{}
-	e.held--
-	e.unstored--
+	d.msg, d.verdict = nil, verdict{}
 	e.heldBytes -= d.bytes
-	if d.onTrial {
-		e.onTrial--
-	}
-	if d.lane != nil {
-		e.leaveLane(d.lane)
+	if e.backlog.Remove(&d.place) {
+		e.lookAgain = true
 	}
 	l := d.lease
 	if l.open--; l.open == 0 {
@@ -161,7 +157,7 @@ func (e *engine) forget(d *delivery) {
 
 // renewLoop renews each lease once a third of it has passed, and keeps trying until its deadline.
 func (e *engine) renewLoop(ctx context.Context) {
-	for sleep(ctx, e.cfg.Lease/10) {
+	for backoff.Sleep(ctx, e.cfg.Lease/10) {
 		var tokens []int64
 		due := false
 		e.mu.Lock()
@@ -181,11 +177,11 @@ func (e *engine) renewLoop(ctx context.Context) {
 	}
 }
 
-func (e *engine) renew(ctx context.Context, tokens, suspects []int64) error {
+func (e *engine) renew(ctx context.Context, tokens, isolated []int64) error {
 	ctx, cancel := context.WithTimeout(ctx, max(e.cfg.Lease/4, time.Second))
 	defer cancel()
 	asked := time.Now()
-	live, err := e.queue.Renew(ctx, tokens, e.cfg.Lease, suspects)
+	live, err := e.queue.Renew(ctx, tokens, e.cfg.Lease, isolated)
 	if err != nil {
 		return err
 	}

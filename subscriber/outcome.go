@@ -5,6 +5,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/postern-outbox/postern/internal/limits"
 )
 
 // Outcome is what became of a delivery.
@@ -124,14 +126,11 @@ func (c *Config) judge(attempt int, err error) (v verdict) {
 	return v
 }
 
-// maxReasonBytes bounds the error text that is stored with a message.
-const maxReasonBytes = 4096
-
 // storable cuts text to size and replaces what a PostgreSQL text value cannot hold.
 func storable(text string) string {
 	const replacement, ellipsis = "?", "…"
-	if len(text) > maxReasonBytes {
-		text = strings.ToValidUTF8(text[:maxReasonBytes-len(ellipsis)], "") + ellipsis
+	if len(text) > limits.ErrorBytes {
+		text = strings.ToValidUTF8(text[:limits.ErrorBytes-len(ellipsis)], "") + ellipsis
 	}
 	if text == "" {
 		return "(an error with no text)"

@@ -3,9 +3,10 @@ package subscriber
 import (
 	"cmp"
 	"errors"
-	"math/rand/v2"
 	"sync"
 	"time"
+
+	"github.com/postern-outbox/postern/internal/backoff"
 )
 
 // pauseState is the effect of a handler's [Pause].
@@ -16,7 +17,7 @@ type pauseState struct {
 	// probe is the last message leased during the pause. Its outcome decides whether the pause ends.
 	probe      *delivery
 	probeAt    time.Time
-	probeDelay backoff
+	probeDelay backoff.Reconnect
 	pauseCause error
 }
 
@@ -31,7 +32,7 @@ func (e *engine) considerPause(d *delivery, v verdict) {
 			if e.paused {
 				waited = time.Since(e.probeAt)
 			}
-			delay = max(delay, e.probeDelay.next()-waited)
+			delay = max(delay, e.probeDelay.Next()-waited)
 		}
 		if at := time.Now().Add(delay); at.After(e.probeAt) {
 			e.probeAt = at
@@ -39,7 +40,7 @@ func (e *engine) considerPause(d *delivery, v verdict) {
 		e.pauseCause = v.err
 		if !e.paused {
 			e.paused = true
-			e.releaseQueued(func(*delivery) bool { return true })
+			e.releaseQueued()
 		}
 	case d == e.probe && (v.err != nil || v.outcome == Succeeded):
 		e.pauseState = pauseState{}
@@ -48,15 +49,6 @@ func (e *engine) considerPause(d *delivery, v verdict) {
 	}
 	e.lookAgain = true
 	e.wakeClaimer.send()
-}
-
-// backoff spaces out the tries at something that is down. Its limit is low, so
-// that delivery goes on within seconds of a repair.
-type backoff struct{ last time.Duration }
-
-func (b *backoff) next() time.Duration {
-	b.last = min(max(2*b.last, 50*time.Millisecond), 2*time.Second)
-	return b.last + rand.N(b.last/4)
 }
 
 // stalls tracks why delivery stands still, and reports each change once.
@@ -93,6 +85,7 @@ func (e *engine) report(kind stallKind, err error) {
 		return
 	}
 	switch {
+	case e.cfg.QuietStalls:
 	case cause == nil:
 		e.cfg.Logger.Info("delivery goes on")
 	case s.reported == "" || time.Since(s.loggedAt) > stallLogEvery:

@@ -10,7 +10,10 @@ import (
 func TestGapBetweenProbesRunsFromTheLastOnesStart(t *testing.T) {
 	nextProbe := func(began time.Time, atLeast time.Duration) time.Time {
 		e, probe := &engine{}, &delivery{}
-		e.paused, e.probe, e.probeAt, e.probeDelay = true, probe, began, backoff{last: 2 * time.Second}
+		e.paused, e.probe, e.probeAt, e.pauseCause = true, probe, began, nil
+		for range 10 {
+			e.probeDelay.Next()
+		}
 		e.considerPause(probe, verdict{outcome: Released, pause: true, delay: atLeast})
 		return e.probeAt
 	}

@@ -1,9 +1,9 @@
 package subscriber
 
 import (
-	"math"
-	"math/rand/v2"
 	"time"
+
+	"github.com/postern-outbox/postern/internal/backoff"
 )
 
 // RetryPolicy decides what follows a failure: another attempt after delay, or
@@ -33,8 +33,7 @@ func Linear(step, limit time.Duration) RetryPolicy {
 // together do not come back together.
 func Exponential(first, limit time.Duration) RetryPolicy {
 	return func(attempt int, _ error) (time.Duration, bool) {
-		jitter := 0.8 + 0.4*rand.Float64()
-		return capped(math.Ldexp(float64(first)*jitter, attempt-1), limit), true
+		return backoff.Exponential(first, limit, attempt), true
 	}
 }
 

@@ -4,6 +4,9 @@ import (
 	"cmp"
 	"context"
 	"time"
+
+	"github.com/postern-outbox/postern/internal/backoff"
+	"github.com/postern-outbox/postern/subscriber/internal/lanes"
 )
 
 // claimState is what decides when to lease, and how much.
@@ -69,18 +72,12 @@ func (e *engine) leaseSize() int {
 // hasRoom reports whether another lease should be taken. What waits in slow lanes counts only as bytes.
 func (e *engine) hasRoom() bool {
 	if e.paused {
-		return e.unstored == e.locked && (e.probe == nil || e.probe.state >= stateUnstored)
+		return e.backlog.Done() == e.locked && (e.probe == nil || e.probe.place.State() >= lanes.Done)
 	}
-	prefetch, sidelined := e.prefetch(), 0
-	for _, l := range e.slowLanes {
-		sidelined += len(l.waiting)
-	}
-	available := e.queued - sidelined
-	if e.onTrial > 0 {
-		available -= len(e.suspects)
-	}
+	prefetch := e.prefetch()
+	available, sidelined := e.backlog.Supply()
 	limit := 2*max(prefetch, maxAdaptiveLease) + e.cfg.Workers*e.cfg.BatchSize + 2*e.cfg.FlushSize
-	return available < prefetch && e.held-sidelined < limit && !e.bytesAreFull()
+	return available < prefetch && e.backlog.Held()-sidelined < limit && !e.bytesAreFull()
 }
 
 // bytesAreFull leaves a lease at least a third of the memory, so that claims do not dwindle.
@@ -104,7 +101,7 @@ func (e *engine) awaitRoom(ctx context.Context) bool {
 		if !room && e.expectMore {
 			e.wakeWorkers.Signal() // a partial batch waits for no lease now
 		}
-		if !room && e.unstored > 0 {
+		if !room && e.backlog.Done() > 0 {
 			e.wakeFlusher.send()
 		}
 		e.mu.Unlock()
@@ -125,23 +122,13 @@ func (e *engine) awaitRoom(ctx context.Context) bool {
 // behind a few running keys. Claims then park the rest of those keys, and reach
 // the keys behind them.
 func (e *engine) sidelineSlowKeys() {
-	if e.runnable > 0 || e.busyWorkers == e.cfg.Workers {
-		return
-	}
-	for _, l := range e.lanes {
-		switch {
-		case len(l.waiting) == 0:
-		case e.bytesAreFull():
-			e.breakLane(l)
-		case !l.slow:
-			e.stall(l)
-			l.slow, e.slowLanes = true, append(e.slowLanes, l)
-		}
+	if e.backlog.Runnable() == 0 && e.busyWorkers < e.cfg.Workers {
+		e.backlog.Sideline(e.bytesAreFull())
 	}
 }
 
 func (e *engine) shareLoop(ctx context.Context) {
-	for e.cfg.LeaseSize == 0 && sleep(ctx, shareEvery) {
+	for e.cfg.LeaseSize == 0 && backoff.Sleep(ctx, shareEvery) {
 		e.mu.Lock()
 		e.shareSurplus()
 		e.started = 0
@@ -152,15 +139,16 @@ func (e *engine) shareLoop(ctx context.Context) {
 // shareSurplus releases what an adaptive lease took before the handler turned
 // slow, so that other subscribers can have it.
 func (e *engine) shareSurplus() {
-	if e.busyWorkers < e.cfg.Workers || len(e.ready) <= 10*e.started || time.Since(e.readySince) < shareEvery {
+	ready, since := e.backlog.Ready()
+	if e.busyWorkers < e.cfg.Workers || ready <= 10*e.started || time.Since(since) < shareEvery {
 		return
 	}
 	e.perMessage = max(e.perMessage, shareEvery*time.Duration(e.cfg.Workers)/time.Duration(max(e.started, 1)))
-	if keep := e.prefetch() + e.cfg.Workers*e.cfg.BatchSize; len(e.ready) > 2*keep {
+	if keep := e.prefetch() + e.cfg.Workers*e.cfg.BatchSize; ready > 2*keep {
 		surplus := map[*delivery]bool{}
-		for _, d := range e.ready[keep:] {
+		for _, d := range e.backlog.Surplus(keep) {
 			surplus[d] = true
 		}
-		e.releaseQueued(func(d *delivery) bool { return surplus[d] })
+		e.backlog.Release(func(d *delivery) bool { return surplus[d] })
 	}
 }

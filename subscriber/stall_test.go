@@ -37,12 +37,12 @@ func TestPauseEndsBesideALongHandler(t *testing.T) {
 	require.Equal(t, []string{"blip"}, s.await(subscriber.Succeeded, 1))
 }
 
-func TestSlowSuspectHoldsUpOnlySuspects(t *testing.T) {
+func TestSlowPoisonMessageHoldsUpOnlyItsKind(t *testing.T) {
 	r := newRig(t)
-	r.publish("", numbered("suspect", 20)...)
+	r.publish("", numbered("poison", 20)...)
 	r.exec(`UPDATE @schema@.messages SET crashes = 2`)
 	r.publish("", numbered("m", 20)...)
-	s := r.start(subscriber.Config{Handler: stuckOn(t, "suspect000000", succeed)})
+	s := r.start(subscriber.Config{Handler: stuckOn(t, "poison000000", succeed)})
 	require.ElementsMatch(t, numbered("m", 20), s.await(subscriber.Succeeded, 20))
 }
 

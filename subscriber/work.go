@@ -54,12 +54,14 @@ func (w *worker) next() (began time.Time, ok bool) {
 	for w.batch = w.batch[:0]; !w.stopping; {
 		now := time.Now()
 		if w.mayStart(now) {
-			w.batch = w.take(w.batch)
+			w.batch = w.backlog.Take(w.batch, w.cfg.BatchSize)
+			w.started += len(w.batch)
 			for _, d := range w.batch {
+				d.inHandler = true
 				w.expire(d.lease, now)
 			}
 			w.busyWorkers++
-			if len(w.ready) > 0 {
+			if ready, _ := w.backlog.Ready(); ready > 0 {
 				w.wakeWorkers.Signal()
 			}
 			if w.wantsRoom && w.hasRoom() {
@@ -86,18 +88,19 @@ func (w *worker) next() (began time.Time, ok bool) {
 
 func (e *engine) mayStart(now time.Time) bool {
 	switch {
-	case e.unstored-e.locked >= 2*e.cfg.FlushSize-1:
+	case e.backlog.Done()-e.locked >= 2*e.cfg.FlushSize-1:
 		return false
-	case e.trialIsDue(), e.runnable >= e.cfg.BatchSize:
+	case e.backlog.IsolationIsDue(), e.backlog.Runnable() >= e.cfg.BatchSize:
 		return true
-	case e.runnable == 0:
+	case e.backlog.Runnable() == 0:
 		return false
 	case e.paused:
 		return true
 	case e.expectMore && (e.claiming || e.hasRoom()):
 		return false // the next lease will fill the batch
 	}
-	wait := e.readySince.Add(e.cfg.BatchWait).Sub(now)
+	_, since := e.backlog.Ready()
+	wait := since.Add(e.cfg.BatchWait).Sub(now)
 	if wait > 0 && !e.batchTimerSet {
 		e.batchTimerSet = true
 		time.AfterFunc(wait, func() {
@@ -120,7 +123,7 @@ func (w *worker) handle() {
 	}()
 	w.verdicts = w.verdicts[:0]
 	first := w.batch[0]
-	if first.suspect && !w.accuse() {
+	if first.isolated() && !w.announce() {
 		w.verdicts = slices.Repeat([]verdict{{outcome: Released, delay: contestedDelay}}, len(w.batch))
 		return
 	}
@@ -162,8 +165,8 @@ func (w *worker) fail(err error) {
 	}
 }
 
-// accuse records that a batch of suspects is about to run, and reports whether it may.
-func (w *worker) accuse() bool {
+// announce records that possible poison messages are about to run, and reports whether they may.
+func (w *worker) announce() bool {
 	var tokens, seqs []int64
 	for _, d := range w.batch {
 		tokens, seqs = append(tokens, d.lease.token), append(seqs, d.seq)
@@ -212,7 +215,7 @@ func (w *worker) finish(took time.Duration) {
 	// Any of its leases ends a batch's context.
 	cutShort := slices.ContainsFunc(w.verdicts, func(v verdict) bool { return v.err != nil }) &&
 		slices.ContainsFunc(w.batch, func(d *delivery) bool { return d.lease.ctx.Err() != nil })
-	var unfinished map[*lane]bool // lanes with a message in this batch that has not succeeded
+	var unfinished map[string]bool // keys with a message in this batch that has not succeeded
 	for i, d := range w.batch {
 		d.inHandler = false
 		v, succeeded := w.verdicts[i], false
@@ -220,7 +223,7 @@ func (w *worker) finish(took time.Duration) {
 			v, d.deferred = *d.early, false
 		}
 		switch {
-		case unfinished[d.lane]:
+		case unfinished[d.place.Key()]:
 			d.deferred = false
 			w.conclude(d, released)
 		case v.outcome == Succeeded && d.deferred:
@@ -228,11 +231,11 @@ func (w *worker) finish(took time.Duration) {
 			succeeded = v.outcome == Succeeded
 			w.conclude(d, v.excusedIf(cutShort))
 		}
-		if !succeeded && d.lane != nil && len(w.batch) > 1 {
+		if !succeeded && d.place.Key() != "" && len(w.batch) > 1 {
 			if unfinished == nil {
-				unfinished = map[*lane]bool{}
+				unfinished = map[string]bool{}
 			}
-			unfinished[d.lane] = true
+			unfinished[d.place.Key()] = true
 		}
 	}
 }
