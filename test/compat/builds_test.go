@@ -66,16 +66,14 @@ func buildAll() error {
 	}
 	// Each checkout has its own programs.
 	cache = filepath.Join(cache, fmt.Sprintf("%x", sha256.Sum256([]byte(current.source)))[:12])
-	var builds errgroup.Group
-	builds.Go(func() error { return current.compile(filepath.Join(cache, current.name)) })
 	for _, release := range releases {
-		builds.Go(func() error {
-			dir := filepath.Join(cache, release.commit)
-			if err := release.export(filepath.Join(dir, "source")); err != nil {
-				return err
-			}
-			return release.compile(dir)
-		})
+		if err := release.export(filepath.Join(cache, release.name, "source")); err != nil {
+			return err
+		}
+	}
+	var builds errgroup.Group
+	for _, b := range append([]*build{current}, releases...) {
+		builds.Go(func() error { return b.compile(filepath.Join(cache, b.name)) })
 	}
 	return builds.Wait()
 }
