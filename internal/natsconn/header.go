@@ -14,6 +14,9 @@ import (
 const (
 	IDHeader  = "Postern-Id"
 	KeyHeader = "Postern-Key"
+	// PositionHeader is set on a message that was read from a stream, whose id
+	// may be another's too.
+	PositionHeader = "Postern-Position"
 )
 
 // statusHeader stands in for a header named Status on an empty payload, which
@@ -59,10 +62,10 @@ func ValidHeaderName(name string) bool {
 }
 
 // reserved reports whether a producer may not set the header: the server obeys
-// Nats-* headers as commands, and the id and key are the relay's to state.
+// Nats-* headers as commands, and the id, key and position are the relay's to state.
 func reserved(name string) bool {
 	return len(name) >= 5 && strings.EqualFold(name[:5], "Nats-") ||
-		strings.EqualFold(name, IDHeader) || strings.EqualFold(name, KeyHeader)
+		strings.EqualFold(name, IDHeader) || strings.EqualFold(name, KeyHeader) || strings.EqualFold(name, PositionHeader)
 }
 
 const (

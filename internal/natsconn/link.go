@@ -6,12 +6,8 @@ import (
 	"fmt"
 	"math"
 	"net"
-	"os"
-	"regexp"
 	"slices"
-	"strconv"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -26,7 +22,6 @@ const (
 	dialTimeout  = 2 * time.Second
 	// RequestTimeout bounds a call to the JetStream API.
 	RequestTimeout = 3 * time.Second
-	maxDenied      = 1024
 )
 
 // Link keeps one connection to NATS and replaces it, on demand, once it is lost.
@@ -38,6 +33,7 @@ type Link struct {
 	options func() ([]nats.Option, error)
 	servers []string
 	silence time.Duration
+	aliases aliases
 
 	lock       chan struct{} // Held to read or write the fields below.
 	conn       *Conn
@@ -101,7 +97,7 @@ func (l *Link) dial(ctx context.Context) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	conn := &Conn{lost: make(chan struct{}), denial: make(chan struct{})}
+	conn := &Conn{aliases: &l.aliases, lost: make(chan struct{}), denial: make(chan struct{})}
 	dialer := &dialer{ctx: ctx}
 	defer dialer.release()
 	conn.Conn, err = nats.Connect(strings.Join(slices.Concat(l.servers, l.discovered), ","), append(options,
@@ -185,74 +181,4 @@ func (c *watchedConn) Read(p []byte) (int, error) {
 		_ = c.SetReadDeadline(time.Now().Add(limit))
 	}
 	return c.Conn.Read(p)
-}
-
-// Conn is one connection, which is never resumed.
-type Conn struct {
-	*nats.Conn
-	JetStream jetstream.JetStream
-	lost      chan struct{}
-
-	mu     sync.Mutex
-	denied map[string]time.Time
-	denial chan struct{}
-}
-
-// Lost is closed when the connection has ended.
-func (c *Conn) Lost() <-chan struct{} { return c.lost }
-
-// LostError says why the connection ended.
-func (c *Conn) LostError() error {
-	err := c.LastError()
-	if err == nil {
-		err = nats.ErrConnectionClosed
-	} else if errors.Is(err, os.ErrDeadlineExceeded) {
-		err = errors.New("the server went silent")
-	}
-	return fmt.Errorf("lost the connection to NATS: %w", err)
-}
-
-// Explain adds the likely cause to the timeout of a request: the server reports
-// a missing permission only apart from the request.
-func (c *Conn) Explain(err error) error {
-	if last := c.LastError(); errors.Is(err, context.DeadlineExceeded) && errors.Is(last, nats.ErrPermissionViolation) {
-		return last
-	}
-	return err
-}
-
-var deniedPublish = regexp.MustCompile(`(?i)for Publish to ("\S+")`)
-
-func (c *Conn) noteDenial(err error) {
-	match := deniedPublish.FindStringSubmatch(err.Error())
-	if match == nil {
-		return
-	}
-	subject, err := strconv.Unquote(match[1])
-	if err != nil {
-		return
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.denied == nil || len(c.denied) >= maxDenied {
-		c.denied = map[string]time.Time{}
-	}
-	c.denied[subject] = time.Now()
-	close(c.denial)
-	c.denial = make(chan struct{})
-}
-
-// Denial returns a channel that is closed when the server next refuses a
-// publish for lack of permission. Such a publish gets no reply.
-func (c *Conn) Denial() <-chan struct{} {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.denial
-}
-
-// Denied reports whether a publish to subject has been refused since then.
-func (c *Conn) Denied(subject string, since time.Time) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return !c.denied[subject].Before(since)
 }

@@ -1,9 +1,7 @@
 package natssink
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"strings"
@@ -15,46 +13,34 @@ import (
 	"github.com/postern-outbox/postern/relay"
 )
 
-// These outcomes may be the message's fault or the destination's.
-// [write.diagnose] finds out which.
-var (
-	errNoResponder = errors.New("no stream answers")
-	errSilence     = errors.New("JetStream did not acknowledge in time")
-	errOtherStream = errors.New("the subject belongs to another stream")
-)
+var errOtherStream = errors.New("the subject belongs to another stream")
 
-// readReply returns the outcome that a reply stands for. A plain subscriber to
-// the same subject may answer too, and is not heeded.
-func readReply(reply *nats.Msg) (outcome error, fromJetStream bool) {
-	// The usual form of a success, recognised without the cost of decoding it.
-	if bytes.HasPrefix(reply.Data, []byte(`{"stream":"`)) && bytes.Contains(reply.Data, []byte(`"seq":`)) &&
-		!bytes.Contains(reply.Data, []byte(`"error"`)) {
-		return nil, true
-	}
-	if len(reply.Data) == 0 {
-		return errNoResponder, reply.Header.Get("Status") == "503"
-	}
-	var ack struct {
-		jetstream.PubAck
-		Error *jetstream.APIError `json:"error"`
-	}
-	if json.Unmarshal(reply.Data, &ack) != nil {
-		return nil, false
-	}
-	if ack.Error == nil {
-		return nil, natsconn.ProvesStored(ack.PubAck)
-	}
-	code, text := ack.Error.ErrorCode, ack.Error.Description
-	err := fmt.Errorf("stream %s refused the message: %s", ack.Stream, text)
+// judge turns what a publish came to into an outcome. It leaves bare what may be
+// the message's fault or the destination's, for [write.diagnose].
+func judge(err error) error {
+	refusal, refused := errors.AsType[*natsconn.RefusalError](err)
+	_, denied := errors.AsType[*natsconn.DeniedError](err)
 	switch {
-	case code == natsconn.CodeTooLarge, code == natsconn.CodeHeaderTooLarge, code == natsconn.CodeStoreFailed && strings.Contains(text, "too large"):
-		return relay.Reject(err), true
-	case code == natsconn.CodeStoreFailed && strings.Contains(text, "per subject"):
-		return err, true
-	case code == natsconn.CodeOtherStream:
-		return errOtherStream, true
+	case err == nil, denied, undiagnosed(err):
+		return err
+	case errors.Is(err, nats.ErrMaxPayload):
+		return relay.Reject(err)
+	case !refused:
+		return relay.Unavailable(err)
 	}
-	return relay.Unavailable(err), code != 0
+	switch code, reason := refusal.Code, refusal.Reason; {
+	case code == natsconn.CodeTooLarge, code == natsconn.CodeHeaderTooLarge, code == natsconn.CodeStoreFailed && strings.Contains(reason, "too large"):
+		return relay.Reject(err)
+	case code == natsconn.CodeStoreFailed && strings.Contains(reason, "per subject"):
+		return err
+	case code == natsconn.CodeOtherStream:
+		return errOtherStream
+	}
+	return relay.Unavailable(err)
+}
+
+func undiagnosed(outcome error) bool {
+	return outcome == natsconn.ErrNoResponder || outcome == natsconn.ErrSilence || outcome == errOtherStream //nolint:errorlint // Wrapped, they are settled.
 }
 
 // diagnose asks JetStream about the subjects that no stream answered for. If a
@@ -63,7 +49,7 @@ func readReply(reply *nats.Msg) (outcome error, fromJetStream bool) {
 func (w *write) diagnose(ctx context.Context) {
 	var verdicts map[string]error
 	for i, outcome := range w.outcomes {
-		if outcome != errNoResponder && outcome != errSilence && outcome != errOtherStream { //nolint:errorlint // Wrapped, they are settled.
+		if !undiagnosed(outcome) {
 			continue
 		}
 		if verdicts == nil {
@@ -101,8 +87,8 @@ func (w *write) verdict(ctx context.Context, subject string, symptom error) erro
 	case err != nil && !errors.Is(err, jetstream.ErrStreamNotFound):
 		return relay.Unavailable(fmt.Errorf("%w, and asking JetStream why failed: %w", symptom, conn.Explain(err)))
 	}
-	if err := w.sink.Check(ctx); err != nil {
-		return err
+	if _, err := w.sink.findStream(ctx, conn); err != nil {
+		return relay.Unavailable(err)
 	}
 	if stream != "" {
 		return fmt.Errorf("subject %q belongs to stream %s, not to %s", subject, stream, wanted)

@@ -1,8 +1,9 @@
 // Package natssink stores messages in NATS JetStream.
 //
-// A message is stored when its stream has acknowledged it. Its Nats-Msg-Id is
-// made of its origin and id, so the stream drops a redelivery that arrives
-// within its duplicate window.
+// A message is stored when its stream has acknowledged it with a sequence. Its
+// Nats-Msg-Id is made of its origin and id, so the stream drops a redelivery that
+// arrives within its duplicate window. If the stream knows that id from a message
+// that it refused, or from a different one, the id gains a mark after the origin.
 //
 // JetStream can refuse one message and store the next, so only one message per
 // key awaits its acknowledgement at a time.
@@ -168,42 +169,6 @@ func subjectsFor(template, origin string) []string {
 		return []string{fixed[:dot] + ".>"}
 	}
 	return []string{fixed + origin, fixed + origin + ".>"}
-}
-
-// Check implements [relay.Sink]. A missing stream is no fault if the sink is to
-// create it.
-func (s *Sink) Check(ctx context.Context) error {
-	conn, err := s.link.Conn(ctx)
-	if err != nil {
-		return relay.Unavailable(err)
-	}
-	subject, fixed := s.subject.Fixed()
-	switch {
-	case !s.config.Create && s.config.Stream != "":
-		_, err = conn.JetStream.Stream(ctx, s.config.Stream)
-	case !s.config.Create && fixed:
-		_, err = conn.JetStream.StreamNameBySubject(ctx, subject)
-	default:
-		var account *jetstream.AccountInfo
-		if account, err = conn.JetStream.AccountInfo(ctx); err == nil && account.Streams == 0 && !s.config.Create {
-			err = jetstream.ErrStreamNotFound
-		}
-	}
-	if errors.Is(err, jetstream.ErrStreamNotFound) {
-		return relay.Unavailable(s.noStream())
-	} else if err != nil {
-		return relay.Unavailable(fmt.Errorf("ask JetStream: %w", conn.Explain(err)))
-	}
-	return nil
-}
-
-const createHint = "create it, or add create=true to the URL"
-
-func (s *Sink) noStream() error {
-	if s.config.Stream != "" {
-		return fmt.Errorf("stream %s does not exist: %s", s.config.Stream, createHint)
-	}
-	return errors.New("there is no stream for these messages: " + createHint)
 }
 
 // Close implements [relay.Sink].

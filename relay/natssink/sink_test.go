@@ -104,30 +104,76 @@ func expect(t *testing.T, sink relay.Sink, want string, batch ...relay.Message) 
 	return errs
 }
 
+const patience = 2 * time.Minute
+
+// waiting writes a batch, and returns the messages that the route would keep.
+func waiting(t *testing.T, sink relay.Sink, batch []relay.Message) (left []relay.Message) {
+	for i, err := range sink.Write(t.Context(), batch) {
+		if err != nil {
+			left = append(left, batch[i])
+		}
+	}
+	return left
+}
+
+func storeAll(t *testing.T, sink relay.Sink, batch []relay.Message) {
+	t.Helper()
+	require.Eventually(t, func() bool {
+		batch = waiting(t, sink, batch)
+		return len(batch) == 0
+	}, patience, 50*time.Millisecond)
+}
+
 var orders = jetstream.StreamConfig{Name: "ORDERS", Subjects: []string{"orders", "orders.>"}}
+
+// destination describes the stream CONTRACT at url, less the means to stop it.
+func destination(t *testing.T, url string, replicas int) sinktest.Destination {
+	config := jetstream.StreamConfig{Name: "CONTRACT", Subjects: []string{sinktest.Subject}, Replicas: replicas, Discard: jetstream.DiscardNew}
+	createStream(t, url, config)
+	createStream(t, url, jetstream.StreamConfig{Name: "ELSEWHERE", Subjects: []string{"elsewhere.>"}})
+	opener := func(suffix string) func(*testing.T) relay.Sink {
+		return func(t *testing.T) relay.Sink { return open(t, url+suffix) }
+	}
+	return sinktest.Destination{
+		Open:   opener(""),
+		OpenAt: func(t *testing.T, address string) relay.Sink { return open(t, "nats://"+address) },
+		Read: func(t *testing.T) (stored []relay.Message) {
+			for _, raw := range readAll(t, url, "CONTRACT") {
+				id, key, headers := natsconn.ReadHeader(raw.Header, raw.Data)
+				stored = append(stored, relay.Message{ID: id, Key: key, Position: raw.Header.Get("Postern-Position"), Headers: headers, Payload: raw.Data})
+			}
+			return stored
+		},
+		Spoil:  func(m *relay.Message) { m.Payload = make([]byte, 9<<20) },
+		Refuse: func(m *relay.Message) { m.Subject = "nowhere" },
+		Fill: func(t *testing.T) func() {
+			js, limited := connect(t, url), config
+			limited.MaxMsgs = int64(len(readAll(t, url, "CONTRACT")))
+			update := func(config jetstream.StreamConfig) {
+				_, err := js.UpdateStream(t.Context(), config)
+				require.NoError(t, err)
+			}
+			update(limited)
+			return func() { update(config) }
+		},
+		Unwritable: map[string]func(*testing.T) relay.Sink{
+			"no stream":                       opener("/MISSING"),
+			"another stream's subject":        opener("/ELSEWHERE?subject=" + sinktest.Subject),
+			"a template outside the stream":   opener("/ELSEWHERE?subject=events.{subject}"),
+			"a template outside every stream": opener("?subject=events.{subject}"),
+			"subjects that are taken":         opener("/NEW?create=true&subject=elsewhere.{subject}"),
+		},
+		Deduplicates: true, TellsApart: true,
+	}
+}
 
 func TestContract(t *testing.T) {
 	t.Parallel()
 	srv := startServer(t, nil)
-	createStream(t, srv.URL(), jetstream.StreamConfig{Name: "CONTRACT", Subjects: []string{sinktest.Subject}})
-	sinktest.Run(t, sinktest.Destination{
-		Open:   func(t *testing.T) relay.Sink { return open(t, srv.URL()) },
-		OpenAt: func(t *testing.T, address string) relay.Sink { return open(t, "nats://"+address) },
-		Read: func(t *testing.T) (stored []relay.Message) {
-			for _, raw := range readAll(t, srv.URL(), "CONTRACT") {
-				headers := map[string]string{}
-				for name := range raw.Header {
-					headers[name] = natsconn.DecodeValue(raw.Header.Get(name))
-				}
-				stored = append(stored, relay.Message{ID: headers["Postern-Id"], Key: headers["Postern-Key"], Headers: headers, Payload: raw.Data})
-			}
-			return stored
-		},
-		Stop:         func(*testing.T) { srv.Stop() },
-		Start:        func(t *testing.T) { require.NoError(t, srv.Start()) },
-		Spoil:        func(m *relay.Message) { m.Payload = make([]byte, 9<<20) },
-		Deduplicates: true,
-	})
+	d := destination(t, srv.URL(), 1)
+	d.Stop = func(*testing.T) { srv.Stop() }
+	d.Start = func(t *testing.T) { require.NoError(t, srv.Start()) }
+	sinktest.Run(t, d)
 }
 
 func TestProducersCannotCommandTheServer(t *testing.T) {

@@ -52,16 +52,22 @@ type write struct {
 	// next holds the following message of each one's key, or zero.
 	next     []int32
 	inFlight int
+	// doubts lists the messages whose acknowledgement needs a closer look.
+	doubts []doubt
 
 	// Reused for every message: the client has copied them when it returns.
-	header             nats.Header
-	msgID, id, key     [1]string
-	origin, msgIDStart string
-	reply              []byte
+	header                   nats.Header
+	msgID, id, key, position [1]string
+	origin, msgIDStart       string
+	reply                    []byte
 }
 
-// errInFlight is the outcome of a message between its publish and its reply.
-var errInFlight = errors.New("no acknowledgement yet")
+// The outcomes of a message between its publish and its reply, and from a reply
+// that proves too little until [write.resolveDoubts].
+var (
+	errInFlight = errors.New("no acknowledgement yet")
+	errInDoubt  = errors.New("the acknowledgement proves too little")
+)
 
 func newWrite(s *Sink, box *mailbox, batch []relay.Message) *write {
 	w := &write{
@@ -93,7 +99,14 @@ func newWrite(s *Sink, box *mailbox, batch []relay.Message) *write {
 }
 
 func (w *write) run(ctx context.Context) []error {
-	if err := w.exchange(ctx); err != nil {
+	err := w.exchange(ctx)
+	for err == nil && len(w.doubts) > 0 {
+		if err = w.resolveDoubts(ctx); err == nil {
+			err = w.exchange(ctx)
+		}
+	}
+	if err != nil {
+		w.receiveWaiting()
 		w.settleInFlight(err)
 		for _, i := range w.ready {
 			w.outcomes[i] = relay.Unavailable(fmt.Errorf("not sent: %w", err))
@@ -112,6 +125,10 @@ func (w *write) exchange(ctx context.Context) error {
 	denial := conn.Denial()
 	for quiet := 0; ; {
 		for len(w.ready) > 0 && w.inFlight < config.Window {
+			// On a slow link, each publish waits for room in the socket.
+			if err := ctx.Err(); err != nil {
+				return relay.Unavailable(err)
+			}
 			if err := w.publish(w.ready[0]); err != nil {
 				return relay.Unavailable(err)
 			}
@@ -124,12 +141,10 @@ func (w *write) exchange(ctx context.Context) error {
 		case reply := <-w.box.replies:
 			quiet = 0
 			w.receive(reply)
-			for range len(w.box.replies) {
-				w.receive(<-w.box.replies)
-			}
+			w.receiveWaiting()
 		case <-silence.C:
 			if quiet++; quiet >= 4 {
-				return errSilence
+				return natsconn.ErrSilence
 			}
 		case <-denial:
 			denial = conn.Denial()
@@ -154,6 +169,10 @@ func (w *write) publish(i int32) error {
 		return nil
 	}
 	w.setHeader(m)
+	if w.box.conn.HasAlias(w.msgID[0]) {
+		w.doubt(i, jetstream.PubAck{})
+		return nil
+	}
 	reply := string(strconv.AppendInt(w.reply, w.first+int64(i), 36))
 	err = w.box.conn.PublishMsg(&nats.Msg{Subject: subject, Reply: reply, Header: w.header, Data: m.Payload})
 	switch {
@@ -187,6 +206,10 @@ func (w *write) setHeader(m *relay.Message) {
 		w.key[0] = natsconn.EncodeValue(m.Key)
 		w.header[natsconn.KeyHeader] = w.key[:]
 	}
+	if m.Position != "" {
+		w.position[0] = natsconn.EncodeValue(m.Position)
+		w.header[natsconn.PositionHeader] = w.position[:]
+	}
 	if w.sink.expected != nil {
 		w.header[jetstream.ExpectedStreamHeader] = w.sink.expected
 	}
@@ -198,20 +221,39 @@ func (w *write) receive(reply *nats.Msg) {
 	if err != nil || i < 0 || i >= int64(len(w.batch)) || !errors.Is(w.outcomes[i], errInFlight) {
 		return
 	}
-	outcome, fromJetStream := readReply(reply)
-	if !fromJetStream {
+	ack, err := natsconn.ReadAck(reply)
+	if errors.Is(err, natsconn.ErrNotAck) {
 		return
 	}
-	w.outcomes[i] = outcome
 	w.inFlight--
-	if outcome == nil && w.next[i] != 0 {
+	switch {
+	case errors.Is(err, natsconn.ErrIDInUse):
+		w.doubt(int32(i), jetstream.PubAck{})
+	case err == nil && mayBeAnothers(ack, &w.batch[i]):
+		w.doubt(int32(i), ack)
+	default:
+		w.settle(int32(i), err)
+	}
+}
+
+func (w *write) receiveWaiting() {
+	for range len(w.box.replies) {
+		w.receive(<-w.box.replies)
+	}
+}
+
+// settle records what a publish came to, and lets the key go on if it can.
+func (w *write) settle(i int32, err error) {
+	if w.outcomes[i] = nil; err != nil {
+		w.outcomes[i] = judge(err)
+	} else if w.next[i] != 0 {
 		w.ready = append(w.ready, w.next[i])
 	}
 }
 
 func (w *write) settleInFlight(outcome error) {
 	for i, err := range w.outcomes {
-		if errors.Is(err, errInFlight) {
+		if errors.Is(err, errInFlight) || errors.Is(err, errInDoubt) {
 			w.outcomes[i] = outcome
 		}
 	}
@@ -223,7 +265,7 @@ func (w *write) settleDenied() {
 			continue
 		}
 		if subject := w.subjectOf(i); w.box.conn.Denied(subject, w.began) {
-			w.outcomes[i] = fmt.Errorf("the NATS user may not publish to subject %q", subject)
+			w.outcomes[i] = &natsconn.DeniedError{Subject: subject}
 			w.inFlight--
 		}
 	}

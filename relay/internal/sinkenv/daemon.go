@@ -28,6 +28,7 @@ type Daemon struct {
 
 	lifeline io.Closer
 	exited   chan struct{}
+	process  *os.Process
 }
 
 // NewDaemon returns a daemon, yet to be started, that ends with the test.
@@ -68,7 +69,7 @@ func (d *Daemon) Start(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, cmd.Start())
 	exited := make(chan struct{})
-	d.lifeline, d.exited = lifeline, exited
+	d.lifeline, d.exited, d.process = lifeline, exited, cmd.Process
 	go func() {
 		_ = cmd.Wait()
 		close(exited)
@@ -95,6 +96,12 @@ func (d *Daemon) Kill(*testing.T) {
 		_ = d.lifeline.Close()
 		<-d.exited
 	}
+}
+
+// Freeze suspends the server, with its connections open, until thaw is called.
+func (d *Daemon) Freeze(t *testing.T) (thaw func()) {
+	require.NoError(t, d.process.Signal(syscall.SIGSTOP))
+	return func() { require.NoError(t, d.process.Signal(syscall.SIGCONT)) }
 }
 
 var portsGiven sync.Map
