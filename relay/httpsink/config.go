@@ -26,6 +26,10 @@ type Config struct {
 	Headers map[string]relay.Secret
 	// CloudEvents adds the ce- headers of CloudEvents' binary mode.
 	CloudEvents bool
+	// DeliveryIDs puts the Postern-Delivery-Id in place of the message's id in
+	// Idempotency-Key, webhook-id and ce-id, for a receiver that drops repeats by
+	// those and gets one id from several queues, or twice from a stream.
+	DeliveryIDs bool
 	// Concurrency bounds the requests in flight. The default is 16.
 	Concurrency int
 	// Timeout bounds a request. The default is 30 s.
@@ -50,6 +54,7 @@ func ParseURL(raw string) (Config, error) {
 		SigningSecret: relay.NewSecret(u.Secret("signing_secret")),
 		Headers:       map[string]relay.Secret{},
 		CloudEvents:   u.Bool("cloudevents", false),
+		DeliveryIDs:   u.Bool("delivery_ids", false),
 		Concurrency:   u.Int("concurrency"),
 		Timeout:       u.Duration("timeout"),
 		TLS:           u.TLS(u.Scheme == "https"),

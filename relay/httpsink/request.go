@@ -4,6 +4,7 @@ import (
 	"crypto/hmac"
 	"crypto/sha256"
 	"encoding/base64"
+	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -28,6 +29,7 @@ type target struct {
 	headers     http.Header
 	signingKeys [][]byte
 	cloudEvents bool
+	deliveryIDs bool
 }
 
 // reveal reads the secrets and checks them.
@@ -38,7 +40,7 @@ func (c *Config) reveal() (*target, error) {
 		failure = errors.Join(failure, err)
 		return value
 	}
-	t := &target{headers: http.Header{}, cloudEvents: c.CloudEvents}
+	t := &target{headers: http.Header{}, cloudEvents: c.CloudEvents, deliveryIDs: c.DeliveryIDs}
 	for name, value := range c.Headers {
 		t.headers.Set(name, read(value))
 	}
@@ -79,7 +81,7 @@ var errSigningSecret = errors.New("signing_secret must be whsec_ and 24 to 64 by
 // proxy or the receiver's authentication. They are not forwarded.
 var command = regexp.MustCompile(`^(Host|Content-Length|Transfer-Encoding|Connection|Keep-Alive|Upgrade|Http2-Settings|Te|Trailer|Expect` +
 	`|Authorization|Cookie|Proxy(-.*)?|Forwarded|X-Forwarded-.*|X-Real-Ip|X-(Http-)?Method(-Override)?|X-(Original|Rewrite)-Url` +
-	`|Webhook-(Id|Timestamp|Signature))$`)
+	`|Postern-Delivery-Id|Webhook-(Id|Timestamp|Signature))$`)
 
 // headersFor returns the headers of one attempt.
 func (t *target) headersFor(m *relay.Message, now time.Time) (http.Header, error) {
@@ -96,13 +98,20 @@ func (t *target) headersFor(m *relay.Message, now time.Time) (http.Header, error
 		}
 	}
 	maps.Copy(h, t.headers)
+	delivery := deliveryID(m)
+	h.Set("Postern-Delivery-Id", delivery)
 	h.Set("Idempotency-Key", h.Get(header.ID))
+	id := m.ID
+	if t.deliveryIDs {
+		id = delivery
+		h.Set("Idempotency-Key", id)
+	}
 	if h.Get("Content-Type") == "" {
 		h.Set("Content-Type", contentType(m.Payload))
 	}
 	if t.cloudEvents {
 		h.Set("Ce-Specversion", "1.0")
-		h.Set("Ce-Id", escape(m.ID, `"`))
+		h.Set("Ce-Id", escape(id, `"`))
 		h.Set("Ce-Source", escape("/postern/"+url.PathEscape(m.Origin), ""))
 		h.Set("Ce-Type", escape(m.Subject, `"`))
 		h.Set("Ce-Time", m.Time.UTC().Format(time.RFC3339Nano))
@@ -111,19 +120,27 @@ func (t *target) headersFor(m *relay.Message, now time.Time) (http.Header, error
 		}
 	}
 	if len(t.signingKeys) > 0 {
-		t.sign(h, m, now)
+		t.sign(h, id, m.Payload, now)
 	}
 	return h, nil
 }
 
-func (t *target) sign(h http.Header, m *relay.Message, now time.Time) {
+// deliveryID is the same on every retry, and differs between messages that share
+// an id: those of two queues, and those of a stream that has reused it. It is a
+// digest because receivers limit the length of an idempotency key.
+func deliveryID(m *relay.Message) string {
+	digest := sha256.Sum256(fmt.Appendf(nil, "%d:%s%d:%s%s", len(m.Origin), m.Origin, len(m.Position), m.Position, m.ID))
+	return hex.EncodeToString(digest[:16])
+}
+
+func (t *target) sign(h http.Header, id string, payload []byte, now time.Time) {
 	// Dots separate the signed parts, so the id may hold none.
-	id, timestamp := escape(m.ID, "."), strconv.FormatInt(now.Unix(), 10)
+	id, timestamp := escape(id, "."), strconv.FormatInt(now.Unix(), 10)
 	signatures := make([]string, len(t.signingKeys))
 	for i, key := range t.signingKeys {
 		mac := hmac.New(sha256.New, key)
 		mac.Write([]byte(id + "." + timestamp + "."))
-		mac.Write(m.Payload)
+		mac.Write(payload)
 		signatures[i] = "v1," + base64.StdEncoding.EncodeToString(mac.Sum(nil))
 	}
 	h.Set("Webhook-Id", id)

@@ -56,10 +56,12 @@ func TestHeaders(t *testing.T) {
 	m := relay.Message{ID: "id 1", Origin: "orders", Subject: "order.paid", Key: "é\n", Payload: []byte("{}"), Time: time.Unix(1, 0), Headers: map[string]string{
 		"traceparent": "00-1", "x-api-key": "theirs", "authorization": "theirs", "cookie": "theirs", "X_Forwarded_For": "theirs", "Postern_Id": "theirs",
 		"webhook-signature": "theirs", "idempotency-key": "theirs", "ce-id": "theirs", "X-HTTP-Method-Override": "DELETE", "Expect": "theirs",
+		"Postern-Position": "theirs", "postern_delivery_id": "theirs",
 	}}
 	assert.Equal(t, http.Header{
 		"Postern-Id": {"id%201"}, "Idempotency-Key": {"id%201"}, "Postern-Key": {"%C3%A9%0A"}, "Postern-Subject": {"order.paid"}, "Postern-Origin": {"orders"},
-		"Traceparent": {"00-1"}, "X-Api-Key": {"ours"}, "Authorization": {"Basic dTpw"},
+		"Postern-Delivery-Id": {"7f1f6037bbf12f4b7fd36e414735f594"},
+		"Traceparent":         {"00-1"}, "X-Api-Key": {"ours"}, "Authorization": {"Basic dTpw"},
 		"Content-Type": {"application/json"}, "Content-Length": {"2"}, "User-Agent": {"postern"},
 		"Ce-Specversion": {"1.0"}, "Ce-Id": {"id%201"}, "Ce-Source": {"/postern/orders"}, "Ce-Type": {"order.paid"},
 		"Ce-Time": {"1970-01-01T00:00:01Z"}, "Ce-Partitionkey": {"%C3%A9%0A"},
@@ -71,6 +73,26 @@ func TestHeaders(t *testing.T) {
 	assert.Equal(t, "application/cbor", headersOf(t, "", m).Get("Content-Type"))
 }
 
+func TestMessagesThatShareAnIDHaveDeliveryIDsOfTheirOwn(t *testing.T) {
+	secret := "whsec_" + base64.StdEncoding.EncodeToString([]byte(strings.Repeat("n", 32)))
+	verifier, err := webhooks.NewWebhook(secret)
+	require.NoError(t, err)
+	settings, seen := "cloudevents=true&signing_secret="+secret, map[string]bool{}
+	ids := func(h http.Header) []string {
+		return []string{h.Get("Postern-Id"), h.Get("Idempotency-Key"), h.Get("Webhook-Id"), h.Get("Ce-Id")}
+	}
+	for _, source := range [][2]string{{"one", ""}, {"two", ""}, {"S", "S:1:1"}, {"S", "S:2:2"}} {
+		m := relay.Message{ID: "a", Origin: source[0], Position: source[1], Payload: []byte("{}")}
+		usual, replaced := headersOf(t, settings, m), headersOf(t, settings+"&delivery_ids=true", m)
+		id := usual.Get("Postern-Delivery-Id")
+		assert.Equal(t, []string{"a", "a", "a", "a"}, ids(usual))
+		assert.Equal(t, []string{"a", id, id, id}, ids(replaced))
+		require.NoError(t, verifier.Verify(m.Payload, replaced))
+		seen[id] = true
+	}
+	assert.Len(t, seen, 4)
+}
+
 func TestTokenFileIsReadAgain(t *testing.T) {
 	server := serve(t, func(w http.ResponseWriter, r *http.Request) {
 		if r.Header.Get("Authorization") != "Bearer new" {
@@ -80,7 +102,7 @@ func TestTokenFileIsReadAgain(t *testing.T) {
 	file, m := filepath.Join(t.TempDir(), "token"), sinkenv.Message("s", "", "")
 	sink := open(t, server.URL+"#token_file="+file)
 	require.ErrorIs(t, sink.Check(t.Context()), os.ErrNotExist)
-	for _, step := range [][2]string{{"old", "unavailable"}, {"new", "stored"}} {
+	for _, step := range [][2]string{{"old", "failed"}, {"new", "stored"}} {
 		require.NoError(t, os.WriteFile(file, []byte(step[0]), 0o600))
 		sinkenv.Write(t, sink, step[1], m)
 	}

@@ -34,16 +34,15 @@ func (t *target) judge(response *http.Response) error {
 			err = fmt.Errorf("%w: %q", err, reason)
 		}
 		return relay.Reject(err)
-	case http.StatusUnauthorized, http.StatusPaymentRequired, http.StatusForbidden, http.StatusNotFound, http.StatusMethodNotAllowed,
-		http.StatusProxyAuthRequired, http.StatusGone, http.StatusRequestURITooLong, http.StatusTooManyRequests:
+	}
+	if status >= 300 && status <= 399 {
+		err = fmt.Errorf("%w: redirects are not followed, so give the final URL", err)
+	}
+	if wait > 0 || status == http.StatusTooManyRequests {
 		return &relay.UnavailableError{Err: err, RetryAfter: wait}
 	}
-	switch {
-	case status < http.StatusBadRequest:
-		return relay.Unavailable(fmt.Errorf("%w: redirects are not followed, so give the final URL", err))
-	case wait > 0:
-		return &relay.UnavailableError{Err: err, RetryAfter: wait}
-	}
+	// Even 401 or 404 may be a firewall's answer to one body. The route can tell
+	// that from an outage by what becomes of the other messages.
 	return err
 }
 

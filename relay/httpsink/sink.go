@@ -167,7 +167,7 @@ func (s *Sink) post(ctx context.Context, t *target, m *relay.Message) (broken bo
 	case !connected.Load() || ctx.Err() != nil || ok && opErr.Op == "remote error":
 		return false, relay.Unavailable(err)
 	case timed.Err() != nil:
-		return false, fmt.Errorf("%s gave no answer within %s", t.url.Host, s.config.Timeout)
+		return false, fmt.Errorf("%s gave no answer within %s: %w", t.url.Host, s.config.Timeout, timed.Err())
 	}
 	return true, err
 }

@@ -46,6 +46,7 @@ func TestContract(t *testing.T) {
 	port, err := loopback.FreePort()
 	require.NoError(t, err)
 	address := loopback.Addr(port)
+	var full atomic.Bool
 	var mu sync.Mutex
 	var received []relay.Message
 	handler := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -58,6 +59,15 @@ func TestContract(t *testing.T) {
 			w.WriteHeader(http.StatusUnprocessableEntity)
 			return
 		}
+		if m.Headers["Refused"] != "" {
+			w.WriteHeader(http.StatusForbidden)
+			return
+		}
+		if full.Load() {
+			w.WriteHeader(http.StatusInsufficientStorage)
+			return
+		}
+		m.Position = m.Headers["Postern-Position"]
 		mu.Lock()
 		defer mu.Unlock()
 		received = append(received, m)
@@ -80,7 +90,17 @@ func TestContract(t *testing.T) {
 		},
 		Stop: func(*testing.T) { server.Close() }, Start: start,
 		Spoil:  func(m *relay.Message) { m.Headers["Spoiled"] = "yes" },
-		OpenAt: func(t *testing.T, address string) relay.Sink { return open(t, "http://"+address) },
+		Refuse: func(m *relay.Message) { m.Headers["Refused"] = "yes" },
+		Fill: func(*testing.T) func() {
+			full.Store(true)
+			return func() { full.Store(false) }
+		},
+		Unwritable: map[string]func(*testing.T) relay.Sink{
+			"no TLS":   func(t *testing.T) relay.Sink { return open(t, "https://"+address) },
+			"no token": func(t *testing.T) relay.Sink { return open(t, "http://"+address+"#token_file="+t.TempDir()+"/missing") },
+		},
+		TellsApart: true,
+		OpenAt:     func(t *testing.T, address string) relay.Sink { return open(t, "http://"+address) },
 	})
 }
 
@@ -100,8 +120,8 @@ func TestStatuses(t *testing.T) {
 	for want, answers := range map[string][]string{
 		"stored":      {"200", "202", "204"},
 		"rejected":    {"400", "413", "422"},
-		"unavailable": {"301", "302", "303", "307", "308", "401", "403", "404", "410", "429", "503 5"},
-		"failed":      {"409", "500", "502", "503", "504"},
+		"unavailable": {"429", "503 5", "403 5"},
+		"failed":      {"301", "302", "303", "307", "308", "401", "402", "403", "404", "405", "407", "409", "410", "414", "500", "502", "503", "504"},
 	} {
 		for _, answer := range answers {
 			text := sinkenv.Write(t, sink, want, sinkenv.Message("s", "", answer))
@@ -177,6 +197,37 @@ func TestConcurrencyIsBoundedAndConnectionsAreReused(t *testing.T) {
 		connections++
 	}
 	assert.LessOrEqual(t, connections, 3*limit)
+}
+
+func TestASlowLinkTimesOutAndTakesLess(t *testing.T) {
+	server := serve(t, func(_ http.ResponseWriter, r *http.Request) { body(r) })
+	sink := open(t, "http://"+sinkenv.SlowLink(t, server.Listener.Addr().String(), 100<<10)+"#timeout=2s")
+	sinkenv.TimesOut(t, sink, sinkenv.Bulk("s", 2, 1<<20)...)
+	sinkenv.Write(t, sink, "stored", sinkenv.Bulk("s", 1, 100)...)
+}
+
+func TestWarnings(t *testing.T) {
+	for url, want := range map[string]string{
+		"https://h/?signing_secret=hunter2":            "#signing_secret=...",
+		"https://h/?a=1&token=hunter2&concurrency=2":   "has concurrency, token,",
+		"https://h/?header.X-Key=hunter2#timeout=1s":   "has header.X-Key,",
+		"https://h/?token_file=/hunter2":               "has token_file,",
+		"https://h/?timeout=5s":                        "has timeout,",
+		"https://h/hunter2/{header.tenant}":            "{header.tenant}, which is posted as it stands",
+		"https://h/hunter2?k={key}":                    "{key}",
+		"https://h/hunter2/%7Bsubject%7D":              "{subject}",
+		"https://h/{hunter2}?token=hunter2&timeout=30": "",
+		"https://h/#concurrency=2&header.A={id}":       "",
+	} {
+		config, err := httpsink.ParseURL(url)
+		require.NoError(t, err, url)
+		sink, err := httpsink.New(config)
+		require.NoError(t, err, url)
+		text := strings.Join(sink.Warnings(), "\n")
+		assert.Contains(t, text, want, url)
+		assert.Equal(t, want == "", text == "", url)
+		assert.NotContains(t, text, "hunter2")
+	}
 }
 
 func TestBadURLs(t *testing.T) {

@@ -11,22 +11,24 @@ import (
 
 // The headers that carry a message's own fields.
 const (
-	ID      = natsconn.IDHeader
-	Key     = natsconn.KeyHeader
-	Subject = "Postern-Subject"
-	Origin  = "Postern-Origin"
+	ID       = natsconn.IDHeader
+	Key      = natsconn.KeyHeader
+	Subject  = "Postern-Subject"
+	Origin   = "Postern-Origin"
+	Position = natsconn.PositionHeader
 )
 
 // Own reports whether only a sink may set a header.
 func Own(name string) bool {
-	return strings.EqualFold(name, ID) || strings.EqualFold(name, Key) || strings.EqualFold(name, Subject) || strings.EqualFold(name, Origin)
+	return strings.EqualFold(name, ID) || strings.EqualFold(name, Key) || strings.EqualFold(name, Subject) ||
+		strings.EqualFold(name, Origin) || strings.EqualFold(name, Position)
 }
 
 // All yields the headers of m's own fields, and then the producer's, less any
 // that would forge one of the former.
 func All(m *relay.Message) iter.Seq2[string, string] {
 	return func(yield func(string, string) bool) {
-		for _, h := range [...][2]string{{ID, m.ID}, {Key, m.Key}, {Subject, m.Subject}, {Origin, m.Origin}} {
+		for _, h := range [...][2]string{{ID, m.ID}, {Key, m.Key}, {Subject, m.Subject}, {Origin, m.Origin}, {Position, m.Position}} {
 			if h[1] != "" && !yield(h[0], h[1]) {
 				return
 			}
