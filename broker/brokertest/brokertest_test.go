@@ -62,6 +62,17 @@ func failureOf(t *testing.T, test func(testing.TB)) string {
 	return f.failure
 }
 
+func TestPublishedIsRightInAnotherClientEncoding(t *testing.T) {
+	r, ctx := newRig(t), t.Context()
+	tx, err := r.pool.Begin(ctx)
+	require.NoError(t, err)
+	defer tx.Rollback(ctx)
+	_, err = tx.Exec(ctx, "SET LOCAL client_encoding = 'LATIN1'")
+	require.NoError(t, err)
+	r.publish(tx, outbox.Message{Queue: "Zoë", Key: "東京"})
+	brokertest.Published(t, tx, r.cfg).Require(t, outbox.Message{Queue: "Zoë", Key: "東京"})
+}
+
 func TestPublishedShowsOnlyItsOwnTransaction(t *testing.T) {
 	r, ctx := newRig(t), t.Context()
 	r.publish(r.pool, outbox.Message{Queue: "before"})

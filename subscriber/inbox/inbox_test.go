@@ -57,6 +57,17 @@ func TestARepeatWaitsForTheFirstAndSeesOnlyACommit(t *testing.T) {
 	}
 }
 
+func TestARepeatIsSeenInAnotherClientEncoding(t *testing.T) {
+	t.Parallel()
+	in, pool, _ := setUp(t)
+	latin1 := testenv.Connect(t, testenv.URL(t), func(c *pgxpool.Config) { c.ConnConfig.RuntimeParams["client_encoding"] = "LATIN1" })
+	for i, session := range []*pgxpool.Pool{pool, latin1} {
+		seen, err := in.Record(t.Context(), session, "Zoë", "東京")
+		require.NoError(t, err)
+		require.Equal(t, i > 0, seen)
+	}
+}
+
 func TestBadInputLeavesTheTransactionUsable(t *testing.T) {
 	t.Parallel()
 	in, pool, _ := setUp(t)

@@ -55,9 +55,9 @@ func (db *DB) SkipAhead(ctx context.Context, queue string) (left bool, err error
 // still running, which makes them this one's or a savepoint's. xmin has only the
 // low 32 bits of an id.
 const publishedSQL = `
-SELECT coalesce(json_agg(json_build_object(
+SELECT convert_to(coalesce(json_agg(json_build_object(
 	'Queue', queue, 'Payload', encode(payload, 'base64'), 'Subject', subject, 'Key', key, 'Headers', headers,
-	'ID', id, 'DeliverAt', due_at, 'DedupKey', dedup_key) ORDER BY seq), '[]')::text
+	'ID', id, 'DeliverAt', due_at, 'DedupKey', dedup_key) ORDER BY seq), '[]')::text, 'UTF8')
 FROM @schema@.messages m, LATERAL (SELECT pg_current_xact_id()::text::bigint AS top) x,
 	LATERAL (SELECT (m.xmin::text::bigint - x.top) & 4294967295 AS later) y
 WHERE CASE WHEN y.later < 2147483648 THEN pg_xact_status((x.top + y.later)::text::xid8) = 'in progress' END`

@@ -14,8 +14,10 @@ import (
 const pruneBatch = 5_000
 
 // recordSQL waits on the primary key for a transaction that is recording the same id.
+// It takes text as bytes, because the session's client_encoding is the caller's to choose.
 const recordSQL = `WITH recorded AS (
-	INSERT INTO @schema@.inbox (consumer, message_id) VALUES ($1::text, $2::text) ON CONFLICT DO NOTHING RETURNING 1
+	INSERT INTO @schema@.inbox (consumer, message_id)
+	VALUES (convert_from($1::bytea, 'UTF8'), convert_from($2::bytea, 'UTF8')) ON CONFLICT DO NOTHING RETURNING 1
 ) SELECT NOT EXISTS (SELECT FROM recorded)`
 
 const cutoffSQL = `SELECT now() - $1::bigint * interval '1 microsecond'`
@@ -39,7 +41,7 @@ func New(name schema.Name) Table { return Table{name.Render(recordSQL), name.Ren
 
 // Record notes a message, and reports whether it was noted before.
 func (t Table) Record(ctx context.Context, query Query, consumer, messageID string) (seen bool, err error) {
-	err = query(ctx, t.record, consumer, messageID).Scan(&seen)
+	err = query(ctx, t.record, []byte(consumer), []byte(messageID)).Scan(&seen)
 	return seen, err
 }
 
