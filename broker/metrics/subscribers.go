@@ -17,10 +17,14 @@ type Subscribers struct {
 	outcomes                                 *prometheus.CounterVec
 	latency, flushSize, flushTime, leaseSize *prometheus.HistogramVec
 	stalled                                  *prometheus.GaugeVec
+	// stalls is a pointer so that Subscribers stays comparable.
+	stalls *stalls
+}
 
-	mu sync.Mutex
-	// stalledNow counts the stalled subscribers of each queue.
-	stalledNow map[string]int
+// stalls counts the stalled subscribers of each queue.
+type stalls struct {
+	sync.Mutex
+	byQueue map[string]int
 }
 
 // NewSubscribers registers nothing.
@@ -30,7 +34,7 @@ func NewSubscribers() *Subscribers {
 	}
 	sizes := []float64{1, 4, 16, 64, 256, 1000, 4000, 10_000}
 	return &Subscribers{
-		stalledNow: map[string]int{},
+		stalls: &stalls{byQueue: map[string]int{}},
 		outcomes: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "postern_deliveries_total",
 			Help: "Deliveries by stored outcome: succeeded, retried, released, dead_lettered, or lost with their lease.",
@@ -85,14 +89,14 @@ func (s *Subscribers) Instrument(cfg subscriber.Config) subscriber.Config {
 			next.Flushed(queue, results, took)
 		}
 	}
-	var counted int // this subscriber's part of stalledNow
+	var counted int // this subscriber's part of the count
 	cfg.Hooks.Stalled = func(queue string, cause error) {
-		s.mu.Lock()
+		s.stalls.Lock()
 		before := counted
 		counted = int(oneIf(cause != nil))
-		s.stalledNow[cfg.Queue] += counted - before
-		stalled.Set(oneIf(s.stalledNow[cfg.Queue] > 0))
-		s.mu.Unlock()
+		s.stalls.byQueue[cfg.Queue] += counted - before
+		stalled.Set(oneIf(s.stalls.byQueue[cfg.Queue] > 0))
+		s.stalls.Unlock()
 		if next.Stalled != nil {
 			next.Stalled(queue, cause)
 		}
