@@ -73,7 +73,7 @@ func TestPurgeLeavesLeasesDeadLettersAndOtherQueues(t *testing.T) {
 	purged, err := o.Purge(t.Context(), "orders")
 	require.NoError(t, err)
 	require.EqualValues(t, 2510, purged)
-	require.Equal(t, broker.QueueStatus{Queue: "orders", Paused: true, Leased: broker.Count{N: 1}, Dead: broker.Count{N: 1}}, o.Queue("orders"))
+	require.Equal(t, broker.QueueStatus{Queue: "orders", Paused: true, Leased: broker.Count{N: 1}, Dead: broker.Count{N: 1}}, o.Counts("orders"))
 	require.Equal(t, []string{"other"}, o.ReceiveIDs("mail"))
 }
 

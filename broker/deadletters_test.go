@@ -153,7 +153,7 @@ func TestRedriveAndPruneFreeAHeldKey(t *testing.T) {
 			o.Drain(subscriber.Config{Queue: "orders", HoldKeys: true, Handler: func(context.Context, *subscriber.Message) error {
 				return subscriber.Reject(errors.New("no"))
 			}})
-			require.Equal(t, broker.QueueStatus{Queue: "orders", Blocked: broker.Count{N: 2}, Dead: broker.Count{N: 1}}, o.Queue("orders"))
+			require.Equal(t, broker.QueueStatus{Queue: "orders", Blocked: broker.Count{N: 2}, Dead: broker.Count{N: 1}}, o.Counts("orders"))
 			_, err := c.free(o.Broker, t.Context(), broker.DeadFilter{IDs: []string{"head"}})
 			require.NoError(t, err)
 			require.Equal(t, c.want, o.ReceiveIDs("orders"))

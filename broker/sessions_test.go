@@ -124,7 +124,7 @@ func TestAdministrationOutwaitsAClaimThatOutlastsTheTimeout(t *testing.T) {
 	claim, err := o.Pool.Begin(ctx)
 	require.NoError(t, err)
 	defer claim.Rollback(ctx)
-	_, err = claim.Exec(ctx, o.SQL(`SELECT @schema@._take_turn('orders')`))
+	_, err = claim.Exec(ctx, o.SQL(`SELECT @schema@._lock_queue('orders')`))
 	require.NoError(t, err)
 
 	operator, paused := hurried(t, o), make(chan error, 1)

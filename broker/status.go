@@ -23,7 +23,8 @@ type QueueStatus struct {
 	Leased Count
 	// Scheduled messages wait for their time, and have not failed.
 	Scheduled Count
-	// Retrying messages have failed, and wait out their backoff.
+	// Retrying messages have failed, with or without spending an attempt, and wait
+	// out their backoff.
 	Retrying Count
 	// Blocked messages wait for their key, whose head is retrying, snoozed, or a
 	// dead letter that holds it.
@@ -33,6 +34,17 @@ type QueueStatus struct {
 	// since its timer fired. Where Ready is an estimate, it is a lower bound.
 	OldestReadyAge time.Duration
 	Paused         bool
+	// OldestAge is like OldestReadyAge, for ready, leased, retrying and blocked
+	// messages alike. One that has been tried counts from when it was published.
+	OldestAge time.Duration
+	// FailingFor is the time since the earliest failure of a message that is still
+	// undelivered, and zero if there is none. Dead letters do not count. Where a
+	// count is an estimate, this and OldestAge are lower bounds.
+	FailingFor time.Duration
+	// LastError is the text of the latest failure of such a message. It may quote a
+	// destination's answer, so escape it for wherever it is shown.
+	LastError      string
+	SinceLastError time.Duration
 }
 
 // Count is a number of messages.
@@ -68,7 +80,8 @@ func (b *Broker) Status(ctx context.Context, queues ...string) (Status, error) {
 	status := Status{Truncated: truncated}
 	for _, q := range found {
 		status.Queues = append(status.Queues, QueueStatus{
-			Queue: q.Queue, Paused: q.Paused, OldestReadyAge: q.OldestReadyAge,
+			Queue: q.Queue, Paused: q.Paused, OldestReadyAge: q.OldestReadyAge, OldestAge: q.OldestAge,
+			FailingFor: q.FailingFor, LastError: q.LastError, SinceLastError: q.SinceLastError,
 			Ready: Count(q.Ready), Leased: Count(q.Leased), Scheduled: Count(q.Scheduled),
 			Retrying: Count(q.Retrying), Blocked: Count(q.Blocked), Dead: Count(q.Dead),
 		})

@@ -43,13 +43,17 @@ func TestStatusCountsEachStateExactly(t *testing.T) {
 	status, err := o.Status(t.Context())
 	require.NoError(t, err)
 	require.Len(t, status.Queues, 3)
-	age := status.Queues[1].OldestReadyAge
+	orders := status.Queues[1]
+	age := orders.OldestReadyAge
+	require.Greater(t, orders.OldestAge, orders.FailingFor)
+	require.Greater(t, orders.FailingFor, age)
 	require.Positive(t, age)
 	require.Less(t, age, time.Since(began), "older messages that are not ready must not count")
 	require.Equal(t, broker.Status{Queues: []broker.QueueStatus{
 		{Queue: "Dead only", Dead: broker.Count{N: 1}},
 		{
 			Queue: "orders", Paused: true, OldestReadyAge: age, Dead: broker.Count{N: 1}, Retrying: broker.Count{N: 2},
+			OldestAge: orders.OldestAge, FailingFor: orders.FailingFor, LastError: "later", SinceLastError: orders.SinceLastError,
 			Blocked: broker.Count{N: 3}, Leased: broker.Count{N: 4}, Scheduled: broker.Count{N: 5}, Ready: broker.Count{N: 6},
 		},
 		{Queue: "paused only", Paused: true},
@@ -70,7 +74,70 @@ func TestStatusAgeSurvivesARelease(t *testing.T) {
 	<-tried.Done()
 	stop()
 	atLeast := time.Since(published)
-	require.Greater(t, o.Queue("orders").OldestReadyAge, atLeast)
+	require.Greater(t, o.Queue("orders").OldestAge, atLeast)
+}
+
+func TestStatusShowsFailuresThatSpendNoAttempt(t *testing.T) {
+	t.Parallel()
+	o := testqueue.New(t)
+	o.Publish("orders", "", "loose")
+	o.Publish("orders", "k", "head")
+	o.Postpone("orders", "503", time.Hour)
+	o.Age("orders", time.Hour)
+	o.Postpone("orders", "500", time.Hour, "head")
+
+	require.Equal(t, broker.QueueStatus{Queue: "orders", Retrying: broker.Count{N: 2}}, o.Counts("orders"))
+	q := o.Queue("orders")
+	require.Equal(t, "500", q.LastError)
+	require.Less(t, q.SinceLastError, time.Hour)
+	require.Greater(t, q.FailingFor, time.Hour)
+	require.Greater(t, q.OldestAge, q.FailingFor)
+	require.Zero(t, q.OldestReadyAge)
+
+	o.Postpone("orders", "500", 0, "loose")
+	require.Greater(t, o.Queue("orders").OldestReadyAge, time.Hour, "a failure makes no message young")
+}
+
+func TestStatusAgeCountsLeasedMessagesButNoTimers(t *testing.T) {
+	t.Parallel()
+	o := testqueue.New(t)
+	o.Fill("orders", 1, time.Hour)
+	o.Fill("orders", 1, time.Microsecond)
+	o.Age("orders", 48*time.Hour)
+	o.Fill("orders", 1, 0)
+	o.Age("orders", time.Hour)
+	holdMessages(t, o, "orders", 2)
+	require.Equal(t, time.Hour, o.Queue("orders").OldestAge.Truncate(time.Hour))
+	o.Fill("orders", 12_000, 0)
+	require.Equal(t, time.Hour, o.Queue("orders").OldestAge.Truncate(time.Hour), "in a queue that is sampled")
+}
+
+func TestStatusFindsAFailureDeepInABacklog(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		key           string
+		timers, retry time.Duration
+	}{
+		"among ready messages":     {"", 0, time.Hour},
+		"due again":                {"", 0, 0},
+		"with a key":               {"k", 0, time.Hour},
+		"with a key and due again": {"k", 0, 0},
+		"before the timers":        {"", 2 * time.Hour, time.Hour},
+		"after the timers":         {"", time.Hour, 2 * time.Hour},
+		"after due timers":         {"", time.Microsecond, 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			o := testqueue.New(t)
+			o.Fill("orders", 13_000, c.timers)
+			o.Publish("orders", c.key, "failed")
+			o.Fill("orders", 30_000, c.timers)
+			o.Postpone("orders", "500", c.retry, "failed")
+			q := o.Queue("orders")
+			require.Equal(t, "500", q.LastError)
+			require.Positive(t, q.FailingFor)
+		})
+	}
 }
 
 func TestStatusEstimatesOnlyWhatIsTooLargeToCount(t *testing.T) {

@@ -121,6 +121,12 @@ func TestInABrowser(t *testing.T) {
 		b.counts("#queues .tag", 0)
 		require.False(t, o.Queue("orders").Paused)
 
+		o.Publish("hooks", "", "a")
+		o.Postpone("hooks", "500: <b>broken</b>", time.Hour)
+		o.Age("hooks", 2*time.Hour)
+		b.shows("#queues [data-key=hooks]", "500: <b>broken</b>")
+		b.shows("#queues [data-key=hooks] [data-label=Oldest]", "2")
+
 		o.Pool.Close()
 		b.shows("#trouble", "out of date")
 		b.shows("#routes", "running")

@@ -23,6 +23,9 @@ type shownQueue struct {
 	Blocked               int64   `json:"blocked"`
 	Dead                  int64   `json:"dead"`
 	OldestReadyAgeSeconds float64 `json:"oldest_ready_age_seconds"`
+	OldestAgeSeconds      float64 `json:"oldest_age_seconds"`
+	FailingSeconds        float64 `json:"failing_seconds"`
+	LastError             string  `json:"last_error"`
 	// Estimated names the counts that are estimates.
 	Estimated []string `json:"estimated"`
 }
@@ -32,6 +35,7 @@ func showStatus(s broker.Status) shownStatus {
 	for _, q := range s.Queues {
 		shown := shownQueue{
 			Queue: q.Queue, Paused: q.Paused, OldestReadyAgeSeconds: q.OldestReadyAge.Seconds(), Estimated: []string{},
+			OldestAgeSeconds: q.OldestAge.Seconds(), FailingSeconds: q.FailingFor.Seconds(), LastError: q.LastError,
 			Ready: q.Ready.N, Leased: q.Leased.N, Scheduled: q.Scheduled.N, Retrying: q.Retrying.N, Blocked: q.Blocked.N, Dead: q.Dead.N,
 		}
 		states := []string{"ready", "leased", "scheduled", "retrying", "blocked", "dead"}

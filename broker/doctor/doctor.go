@@ -25,7 +25,8 @@ import (
 type Config struct {
 	// Schema and ListenURL are as in [broker.Config].
 	Schema, ListenURL string
-	// MaxWait is how long a ready message may wait. The default is 10 s.
+	// MaxWait is how long a ready message may wait, and a destination be down. A
+	// single message may go on failing for six times as long. The default is 10 s.
 	MaxWait time.Duration
 	// MaxTransactionAge is how long a transaction may hold vacuum back. The default is 5 minutes.
 	MaxTransactionAge time.Duration
@@ -53,8 +54,7 @@ type Finding struct {
 	Fix     string `json:"fix"`
 }
 
-// observation is how long a queue or a lock that seems stuck is watched. It outlasts the
-// pause between two probes of a subscriber whose destination is down.
+// observation is how long a queue or a lock that seems stuck is watched.
 const observation = 3 * time.Second
 
 // exam is one run of the checks.
@@ -99,6 +99,7 @@ func Run(ctx context.Context, pool *pgxpool.Pool, cfg Config) ([]Finding, error)
 		{"the schema", e.checkSchema, true},
 		{"bloat", e.checkBloat, true},
 		{"the queues", e.checkQueues, true},
+		{"held keys", e.checkOrphanedKeys, true},
 	} {
 		if check.needsTables && e.unreadable {
 			continue

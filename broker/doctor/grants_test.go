@@ -100,7 +100,7 @@ func TestTheDocumentedGrantsSuffice(t *testing.T) {
 			return nil
 		},
 	})
-	require.Equal(t, broker.QueueStatus{Queue: "orders", Blocked: broker.Count{N: 1}, Dead: broker.Count{N: 1}}, reader.Queue("orders"))
+	require.Equal(t, broker.QueueStatus{Queue: "orders", Blocked: broker.Count{N: 1}, Dead: broker.Count{N: 1}}, reader.Counts("orders"))
 	pruned, err := seen.Prune(ctx, reader.Pool, time.Microsecond)
 	require.NoError(t, err)
 	require.EqualValues(t, 1, pruned)
@@ -113,9 +113,11 @@ func TestTheDocumentedGrantsSuffice(t *testing.T) {
 	_, err = operator.Redrive(ctx, broker.DeadFilter{})
 	require.NoError(t, err)
 	require.Equal(t, []string{"held", "behind"}, reader.ReceiveIDs("orders"))
+	_, err = operator.AddDead(ctx, "audit", "held")
+	require.NoError(t, err)
 	purged, err := operator.Purge(ctx, "audit")
 	require.NoError(t, err)
-	require.EqualValues(t, 5, purged)
+	require.EqualValues(t, 4, purged)
 
 	// What the manual says that they cannot do.
 	_, err = publisher.Pool.Exec(ctx, `SELECT payload FROM postern.messages`)

@@ -72,6 +72,63 @@ func TestFailuresAreQuoted(t *testing.T) {
 	one(t, examine(t, o, doctor.Config{}, "waiting-keys"), doctor.Warning, `"customer-7" waits`, `message "head"`, "failed head")
 }
 
+func TestAQueueThatKeepsFailingIsAProblem(t *testing.T) {
+	t.Parallel()
+	o := testqueue.New(t)
+	for _, queue := range []string{"in backoff", "slowly probed", "just begun", "abandoned", "paused"} {
+		o.Fill(queue, 40, 0)
+		o.Postpone(queue, "500: \x1b[2Jbroken", time.Hour)
+	}
+	for _, queue := range []string{"slowly probed", "abandoned"} {
+		o.Fill(queue, 5, 0)
+	}
+	for _, queue := range []string{"in backoff", "slowly probed", "abandoned", "paused"} {
+		o.Age(queue, 80*time.Second)
+	}
+	o.Exec(`UPDATE @schema@.messages SET failed_at = failed_at - interval '1 hour' WHERE queue = 'abandoned'`)
+	require.NoError(t, o.Pause(t.Context(), "paused"))
+	for queue, age := range map[string]time.Duration{"a few retries": 2 * time.Minute, "many retries": time.Hour} {
+		o.Publish(queue, "", "a")
+		o.Start(subscriber.Config{Queue: queue, Handler: func(context.Context, *subscriber.Message) error {
+			return subscriber.RetryAfter(time.Hour, errors.New("no such account"))
+		}})
+		o.Await(queue, func(q broker.QueueStatus) bool { return q.Retrying.N == 1 })
+		o.Age(queue, age)
+	}
+
+	got := map[string][]doctor.Finding{}
+	for _, f := range examine(t, o, doctor.Config{MaxWait: time.Minute}, "unattended", "stalled", "failing", "slow", "backlog") {
+		got[f.Check+" "+f.Queue] = append(got[f.Check+" "+f.Queue], f)
+	}
+	require.Len(t, got, 4, got)
+	stalled := one(t, got["stalled in backoff"], doctor.Problem, "failing for 1m", "40 retrying", `"500: \x1b[2Jbroken"`)
+	require.Contains(t, stalled.Fix, "dead add 'in backoff' ID")
+	one(t, got["stalled slowly probed"], doctor.Problem, "5 messages ready", "broken")
+	one(t, got["unattended abandoned"], doctor.Problem, "nobody is draining", "broken")
+	one(t, got["failing many retries"], doctor.Problem, "failing for 1h", "no such account")
+}
+
+func TestAKeyHeldByADeletedDeadLetterIsNamed(t *testing.T) {
+	t.Parallel()
+	o := testqueue.New(t)
+	o.Publish("orders", "orphan", "deleted")
+	o.Publish("orders", "rightly held", "kept")
+	o.Publish("otherwise empty", "lonely", "deleted")
+	o.Fill("orders", 200, 0)
+	for _, queue := range []string{"orders", "otherwise empty"} {
+		o.Drain(subscriber.Config{Queue: queue, HoldKeys: true, Handler: func(context.Context, *subscriber.Message) error {
+			return subscriber.Reject(errors.New("no"))
+		}})
+	}
+	require.Empty(t, examine(t, o, doctor.Config{}, "orphaned-keys"))
+
+	o.Exec(`DELETE FROM @schema@.dead_letters WHERE id = 'deleted'`)
+	findings := examine(t, o, doctor.Config{}, "orphaned-keys")
+	require.Len(t, findings, 2)
+	require.NotContains(t, one(t, findings[:1], doctor.Problem, `"orders"`, `"orphan"`).Summary, "rightly held")
+	one(t, findings[1:], doctor.Problem, `"otherwise empty"`, `"lonely"`)
+}
+
 func TestAHeldKeyIsAProblem(t *testing.T) {
 	t.Parallel()
 	o := testqueue.New(t)

@@ -50,8 +50,8 @@ func TestAutovacuumOptions(t *testing.T) {
 func TestLocksThatLast(t *testing.T) {
 	t.Parallel()
 	for statement, want := range map[string]string{
-		`SELECT @schema@._take_turn('orders')`: "a queue lock",
-		`LOCK @schema@.messages`:               "AccessExclusiveLock on table messages",
+		`SELECT @schema@._lock_queue('orders')`: "a queue lock",
+		`LOCK @schema@.messages`:                "AccessExclusiveLock on table messages",
 	} {
 		t.Run(want, func(t *testing.T) {
 			t.Parallel()

@@ -19,9 +19,9 @@ const (
 )
 
 type backlog struct {
-	status                    *fresh.Value[broker.Status]
-	always                    []string
-	up, messages, age, paused *prometheus.Desc
+	status                                       *fresh.Value[broker.Status]
+	always                                       []string
+	up, messages, readyAge, age, failing, paused *prometheus.Desc
 }
 
 // NewBacklog returns a collector of what every queue holds. The named queues are
@@ -36,7 +36,9 @@ func NewBacklog(b *broker.Broker, queues ...string) prometheus.Collector {
 		always:   slices.Compact(slices.Sorted(slices.Values(queues))),
 		up:       prometheus.NewDesc("postern_backlog_up", "1 if the queues could be read.", nil, nil),
 		messages: prometheus.NewDesc("postern_queue_messages", "Messages by state; an estimate in a long queue.", []string{"queue", "state"}, nil),
-		age:      prometheus.NewDesc("postern_queue_oldest_ready_age_seconds", "Age of the oldest message that could be leased.", queue, nil),
+		age:      prometheus.NewDesc("postern_queue_oldest_age_seconds", "Age of the oldest message that is ready, leased, retrying or blocked.", queue, nil),
+		failing:  prometheus.NewDesc("postern_queue_failing_seconds", "Time since the earliest failure of a message that is still undelivered.", queue, nil),
+		readyAge: prometheus.NewDesc("postern_queue_oldest_ready_age_seconds", "Age of the oldest message that could be leased.", queue, nil),
 		paused:   prometheus.NewDesc("postern_queue_paused", "1 while the queue is paused.", queue, nil),
 	}
 }
@@ -48,7 +50,7 @@ func readStatus(ctx context.Context, b *broker.Broker) (broker.Status, error) {
 }
 
 func (c *backlog) Describe(ch chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{c.up, c.messages, c.age, c.paused} {
+	for _, desc := range []*prometheus.Desc{c.up, c.messages, c.readyAge, c.age, c.failing, c.paused} {
 		ch <- desc
 	}
 }
@@ -79,7 +81,9 @@ func (c *backlog) Collect(ch chan<- prometheus.Metric) {
 		} {
 			gauge(c.messages, float64(count.N), q.Queue, state)
 		}
-		gauge(c.age, q.OldestReadyAge.Seconds(), q.Queue)
+		gauge(c.readyAge, q.OldestReadyAge.Seconds(), q.Queue)
+		gauge(c.age, q.OldestAge.Seconds(), q.Queue)
+		gauge(c.failing, q.FailingFor.Seconds(), q.Queue)
 		gauge(c.paused, oneIf(q.Paused), q.Queue)
 	}
 }

@@ -147,11 +147,19 @@ func TestBacklog(t *testing.T) {
 	o.Fill("orders", 3, 0)
 	o.Fill("orders", 2, time.Hour)
 	require.NoError(t, o.Pause(t.Context(), "orders"))
+	o.Fill("hooks", 40, 0)
+	o.Postpone("hooks", "secret", time.Hour)
+	o.Age("hooks", 1000*time.Second)
 	text := scrape(t, metrics.NewBacklog(o.Broker, "empty", "orders", "empty", "\xff"))
 	requireLines(t, text, `postern_backlog_up 1`, `postern_queue_paused{queue="orders"} 1`,
 		`postern_queue_messages{queue="orders",state="ready"} 3`, `postern_queue_messages{queue="orders",state="scheduled"} 2`,
 		`postern_queue_messages{queue="empty",state="ready"} 0`, `postern_queue_oldest_ready_age_seconds{queue="empty"} 0`)
 	require.Regexp(t, `oldest_ready_age_seconds\{queue="orders"\} [\d.]*[1-9]`, text)
+	requireLines(t, text, `postern_queue_messages{queue="hooks",state="retrying"} 40`,
+		`postern_queue_oldest_ready_age_seconds{queue="hooks"} 0`, `postern_queue_failing_seconds{queue="orders"} 0`)
+	require.Regexp(t, `postern_queue_failing_seconds\{queue="hooks"\} 1\d{3}\b`, text)
+	require.Regexp(t, `postern_queue_oldest_age_seconds\{queue="hooks"\} 1\d{3}\b`, text)
+	require.NotContains(t, text, "secret")
 
 	o.Pool.Close()
 	text = scrape(t, metrics.NewBacklog(o.Broker, "orders"))
@@ -175,7 +183,7 @@ func TestScrapingALongBacklog(t *testing.T) {
 	claim, err := o.Pool.Begin(t.Context())
 	require.NoError(t, err)
 	defer claim.Rollback(t.Context())
-	_, err = claim.Exec(t.Context(), o.SQL(`SELECT @schema@._take_turn('orders')`))
+	_, err = claim.Exec(t.Context(), o.SQL(`SELECT @schema@._lock_queue('orders')`))
 	require.NoError(t, err)
 
 	o.Exec(`SELECT pg_stat_statements_reset()`)

@@ -66,6 +66,28 @@ func TestStatusPauseAndResume(t *testing.T) {
 	require.Contains(t, postern(t, "", append(c.args("__complete", "pause"), "")...).stdout, "big\norders\n")
 }
 
+func TestAFailingMessageShowsAndIsSetAside(t *testing.T) {
+	t.Parallel()
+	c := newConsole(t)
+	c.Publish("orders", "", "a", "a")
+	c.Postpone("orders", "500: \x1b[2J\nbroken", time.Hour)
+	c.Age("orders", 2*time.Hour)
+	table := c.ok("status")
+	require.Regexp(t, `(?m)^orders +0 +0 +0 +2 +0 +0 +2h0m +no$`, table)
+	require.Regexp(t, `failing for 2h0m\. The last error, \w+ ago: 500: \\x1b\[2J\\nbroken\n`, table)
+	var status view.Status
+	require.NoError(t, json.Unmarshal([]byte(c.ok("status", "--json")), &status))
+	require.Equal(t, "500: \x1b[2J\nbroken", status.Queues[0].LastError)
+	require.Greater(t, min(status.Queues[0].OldestAgeSeconds, status.Queues[0].FailingSeconds), 7200.0)
+
+	require.Contains(t, c.ok("dead", "add", "orders", "a"), "still has 1 other message with this id")
+	require.Equal(t, `Set message "a" of queue "orders" aside as a dead letter.`+"\n", c.ok("dead", "add", "orders", "a"))
+	gone := c.answer("", "dead", "add", "orders", "a")
+	require.Equal(t, exitFailure, gone.code)
+	require.Contains(t, gone.stderr, "no message with this id")
+	require.NotContains(t, c.ok("status"), "failing")
+}
+
 func TestStatusWatchRefreshesUntilInterrupted(t *testing.T) {
 	t.Parallel()
 	c := newConsole(t)
@@ -173,7 +195,8 @@ func TestAdministrationRefusesWrongUsage(t *testing.T) {
 	for _, args := range [][]string{
 		{"dead"}, {"dead", "redrive"}, {"dead", "purge", "--yes"}, {"dead", "purge", "", "--yes"}, {"dead", "purge", "--error", "", "--yes"},
 		{"dead", "purge", "--older-than", "0s", "--yes"}, {"dead", "list", "--older-than", "7"}, {"dead", "list", "--older-than", "1e9d"},
-		{"dead", "show"}, {"pause"}, {"pause", ""}, {"purge", "", "--yes"}, {"status", "--interval", "0s"}, {"doctor", "--max-wait", "0s"},
+		{"dead", "show"}, {"dead", "add", "orders"}, {"dead", "add", "orders", ""},
+		{"pause"}, {"pause", ""}, {"purge", "", "--yes"}, {"status", "--interval", "0s"}, {"doctor", "--max-wait", "0s"},
 		{"bind", "a"}, {"bind", "--move"}, {"bind", "a", "a"}, {"bind", "a", "b", "--subject", "x*"},
 	} {
 		assert.Equal(t, exitUsage, c.answer("", args...).code, args)

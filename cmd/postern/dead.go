@@ -17,10 +17,10 @@ import (
 func newDeadCommand(a *app) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "dead",
-		Short:   "List, show, redrive or purge dead letters",
+		Short:   "List, show, add, redrive or purge dead letters",
 		Example: "  postern dead list orders\n  postern dead redrive orders --error timeout",
 	}
-	cmd.AddCommand(newDeadListCommand(a), newDeadShowCommand(a), newDeadRedriveCommand(a), newDeadPurgeCommand(a))
+	cmd.AddCommand(newDeadListCommand(a), newDeadShowCommand(a), newDeadAddCommand(a), newDeadRedriveCommand(a), newDeadPurgeCommand(a))
 	return cmd
 }
 

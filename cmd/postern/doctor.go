@@ -63,7 +63,7 @@ It exits 1 if it finds a problem, and 0 if it has only warnings.`,
 		},
 	}
 	cmd.Flags().StringVar(&cfg.ListenURL, "listen-url", "", "the `URL` that subscribers are given for LISTEN, to test it")
-	cmd.Flags().DurationVar(&cfg.MaxWait, "max-wait", 10*time.Second, "how long a ready message may wait")
+	cmd.Flags().DurationVar(&cfg.MaxWait, "max-wait", 10*time.Second, "how long a ready message may wait, or a destination be down")
 	cmd.Flags().DurationVar(&cfg.MaxTransactionAge, "max-transaction-age", 5*time.Minute, "how long a transaction may hold vacuum back")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd

@@ -16,6 +16,7 @@ func TestWhatIsNoQueuesNameGetsAHint(t *testing.T) {
 		for _, args := range [][]string{
 			{"bind", name, "audit"}, {"unbind", name, "audit"}, {"bind", "audit", name}, {"status", "audit", name}, {"pause", name}, {"resume", name},
 			{"purge", name}, {"dead", "list", name}, {"dead", "show", name, "id"}, {"dead", "redrive", name}, {"dead", "purge", name},
+			{"dead", "add", name, "id"},
 		} {
 			assert.Contains(t, c.answer("", args...).stderr, hint, args)
 		}

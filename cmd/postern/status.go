@@ -24,13 +24,15 @@ func newStatusCommand(a *app) *cobra.Command {
 		Short: "Count the messages of each queue",
 		Long: `Count the messages of the named queues, or of every queue that holds something.
 
-  ready      could be leased now; oldest is the age of the oldest of these
+  ready      could be leased now
   leased     in a subscriber's hands
   scheduled  waiting for their time
   retrying   failed, and waiting out their backoff
   blocked    waiting behind another message of their key
   dead       dead letters
+  oldest     the age of the oldest message that is neither scheduled nor dead
 
+For a queue with failed messages, a line below the table has the last error.
 A long queue is sampled rather than read, and a count that is an estimate starts with ~.`,
 		Example:           "  postern status\n  postern status orders --watch\n  postern status --json | jq '.queues[] | select(.dead > 0)'",
 		ValidArgsFunction: a.completeQueues,
@@ -94,8 +96,8 @@ func printStatus(out io.Writer, status broker.Status, watch bool) error {
 			cells, estimates = append(cells, count.String()), estimates || count.Estimate
 		}
 		oldest, paused := "-", "no"
-		if q.Ready.N > 0 {
-			oldest = shortAge(q.OldestReadyAge)
+		if q.OldestAge > 0 {
+			oldest = shortAge(q.OldestAge)
 		}
 		if q.Paused {
 			paused = "yes"
@@ -104,6 +106,12 @@ func printStatus(out io.Writer, status broker.Status, watch bool) error {
 	}
 	if err := table.Flush(); err != nil {
 		return err
+	}
+	for _, q := range status.Queues {
+		if q.LastError != "" {
+			fmt.Fprintf(&page, "Queue %q has been failing for %s. The last error, %s ago: %.300s\n",
+				q.Queue, shortAge(q.FailingFor), shortAge(q.SinceLastError), visible(q.LastError))
+		}
 	}
 	if estimates {
 		fmt.Fprintln(&page, "~ marks an estimate.")

@@ -13,6 +13,28 @@ groups:
         annotations:
           summary: Messages of queue {{ $labels.queue }} wait over 5 minutes. Run postern doctor.
 
+      # Messages in backoff are not ready, so the rule above does not see them.
+      - alert: PosternQueueFailing
+        expr: |
+          max by (outbox, queue) (postern_queue_failing_seconds) > 300
+          unless max by (outbox, queue) (postern_queue_paused) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Messages of queue {{ $labels.queue }} have been failing for over 5 minutes. postern status shows the last error.
+
+      # What neither rule sees: a handler that never returns, or a key that stays blocked.
+      - alert: PosternMessageOverdue
+        expr: |
+          max by (outbox, queue) (postern_queue_oldest_age_seconds) > 900
+          unless max by (outbox, queue) (postern_queue_oldest_ready_age_seconds) > 300
+          unless max by (outbox, queue) (postern_queue_failing_seconds) > 0
+          unless max by (outbox, queue) (postern_queue_paused) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A message of queue {{ $labels.queue }} is undelivered after 15 minutes. Run postern doctor.
+
       - alert: PosternRouteWaiting
         expr: postern_route_state{state="waiting"} == 1
         for: 5m

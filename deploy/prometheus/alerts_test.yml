@@ -25,6 +25,33 @@ tests:
           - {labels: '{alertname="PosternQueueStuck",queue="orders",severity="critical"}', value: 1}
           - {labels: '{alertname="PosternQueueLeftPaused",queue="mail",severity="warning"}', value: 1}
 
+  - name: a queue fires one alert for its age, whatever the state of its messages
+    interval: 1m
+    input_series:
+      - {series: 'postern_queue_failing_seconds{queue="in backoff",instance="a"}', values: 0+60x30}
+      - {series: 'postern_queue_failing_seconds{queue="in backoff",instance="b"}', values: 0+60x30}
+      - {series: 'postern_queue_oldest_age_seconds{queue="in backoff"}', values: 0+60x30}
+      - {series: 'postern_queue_oldest_ready_age_seconds{queue="in backoff"}', values: 0x30}
+      - {series: 'postern_queue_failing_seconds{queue="mended"}', values: 0+60x5 0x25}
+      - {series: 'postern_queue_failing_seconds{queue="paused"}', values: 0+60x30}
+      - {series: 'postern_queue_oldest_age_seconds{queue="paused"}', values: 0+60x30}
+      - {series: 'postern_queue_paused{queue="paused"}', values: 1x30}
+      - {series: 'postern_queue_oldest_age_seconds{queue="blocked"}', values: 0+60x30}
+      - {series: 'postern_queue_failing_seconds{queue="blocked"}', values: 0x30}
+      - {series: 'postern_queue_oldest_age_seconds{queue="ready"}', values: 0+60x30}
+      - {series: 'postern_queue_oldest_ready_age_seconds{queue="ready"}', values: 0+60x30}
+      - {series: 'postern_backlog_up', values: 1x30}
+    promql_expr_test:
+      - eval_time: 7m
+        expr: count without (alertstate) (ALERTS{alertstate="firing"})
+        exp_samples: []
+      - eval_time: 25m
+        expr: count without (alertstate) (ALERTS{alertstate="firing"})
+        exp_samples:
+          - {labels: '{alertname="PosternQueueFailing",queue="in backoff",severity="critical"}', value: 1}
+          - {labels: '{alertname="PosternMessageOverdue",queue="blocked",severity="warning"}', value: 1}
+          - {labels: '{alertname="PosternQueueStuck",queue="ready",severity="critical"}', value: 1}
+
   - name: a lasting outage fires once for a relay and once for an application, and a short one does not
     interval: 1m
     input_series:

@@ -1,4 +1,4 @@
--- Redriving and purging, a batch per call.
+-- Redriving and purging, a batch per call, and setting one message aside.
 
 -- Removes dead letters, and with redrive puts them back in their queue. One that
 -- holds its key goes first in that key, and the others go to the back. Returns how many.
@@ -52,5 +52,39 @@ BEGIN
         WHERE w.key = ANY (ARRAY(SELECT g.key FROM gone g WHERE g.parked)) AND w.queue || '' = q AND isfinite(w.due_at)
     )
     SELECT count(*) INTO removed FROM gone;
+END
+$$;
+
+-- Moves one waiting message to the dead letters. Returns 'moved', 'not_found', or
+-- 'leased' if a lease lists it or another transaction has locked it.
+CREATE OR REPLACE FUNCTION @schema@._set_aside(q text, wanted bigint) RETURNS text LANGUAGE plpgsql @pinned@ AS $$
+DECLARE
+    moment timestamptz := @schema@._lock_queue(q);
+    gone   record;
+BEGIN
+    -- Without a subscriber nobody ends the lease of a process that died.
+    PERFORM @schema@._reap(q, ARRAY(
+        SELECT l.token FROM @schema@.leases l WHERE l.queue = q AND l.expires_at <= moment AND wanted = ANY (l.seqs)), '{}', moment);
+    DELETE FROM @schema@.messages m
+    WHERE m.ctid = (SELECT f.ctid FROM @schema@.messages f
+                    WHERE f.queue = q AND f.seq = wanted
+                      AND NOT EXISTS (SELECT FROM @schema@.leases l WHERE l.queue = q AND wanted = ANY (l.seqs))
+                    FOR UPDATE SKIP LOCKED)
+    RETURNING m.* INTO gone;
+    IF NOT FOUND THEN
+        RETURN coalesce((SELECT 'leased' FROM @schema@.messages m WHERE m.queue = q AND m.seq = wanted), 'not_found');
+    END IF;
+    INSERT INTO @schema@.dead_letters (seq, created_at, died_at, attempts, holds_key, queue, id, key, subject, headers, error, payload)
+    VALUES (wanted, gone.created_at, moment, gone.attempts, false, q, gone.id, gone.key, gone.subject, gone.headers,
+            concat_ws(', after: ', 'set aside by hand', gone.last_error), gone.payload);
+
+    -- Its key goes on, unless it waits for an earlier message or a dead letter holds it.
+    UPDATE @schema@.waiting_keys w SET due_at = moment
+    WHERE gone.parked AND w.key = gone.key AND w.queue || '' = q AND isfinite(w.due_at) AND w.due_at + interval '0' > moment
+      AND NOT EXISTS (SELECT FROM @schema@._parked_run(q, w.key, w.from_seq, 1) head WHERE head.seq < wanted);
+    IF FOUND THEN
+        PERFORM @schema@._wake(ARRAY[q], 'auto');
+    END IF;
+    RETURN 'moved';
 END
 $$;

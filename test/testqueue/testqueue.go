@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"math/rand/v2"
 	"sync"
 	"testing"
 	"time"
@@ -111,6 +112,34 @@ func (o *Outbox) Reject(queue, reason string) {
 	o.Drain(subscriber.Config{Queue: queue, Handler: func(context.Context, *subscriber.Message) error {
 		return subscriber.Reject(errors.New(reason))
 	}})
+}
+
+// Postpone stores a failure that spends no attempt, as in an outage, on the messages
+// with these ids, or on all of the queue. They are then due after delay.
+func (o *Outbox) Postpone(queue, reason string, delay time.Duration, ids ...string) {
+	o.t.Helper()
+	token := rand.Int64()
+	o.Exec(`INSERT INTO @schema@.leases (token, expires_at, last_seq, has_parked, queue, seqs)
+		SELECT $1::bigint, now() + interval '1 hour', max(seq), false, $2::text, array_agg(seq ORDER BY seq)
+		FROM @schema@.messages WHERE queue = $2::text AND coalesce(id = ANY ($3::text[]), true)`, token, queue, ids)
+	o.Exec(`SELECT @schema@._return(queue, token, seqs, array_fill('postpone'::text, n), array_fill($2::bigint, n), array_fill($3::text, n))
+		FROM (SELECT *, ARRAY[cardinality(seqs)] AS n FROM @schema@.leases WHERE token = $1::bigint) l`, token, delay.Microseconds(), reason)
+	o.Exec(`DELETE FROM @schema@.leases WHERE token = $1::bigint`, token)
+}
+
+// Age makes the queue's messages, and their first failures, older by d.
+func (o *Outbox) Age(queue string, d time.Duration) {
+	o.t.Helper()
+	o.Exec(`UPDATE @schema@.messages SET created_at = created_at - $2::interval, failing_since = failing_since - $2::interval
+		WHERE queue = $1::text`, queue, d)
+}
+
+// Counts returns one queue's status without its ages and its last error, for comparing.
+func (o *Outbox) Counts(queue string) broker.QueueStatus {
+	o.t.Helper()
+	q := o.Queue(queue)
+	q.OldestAge, q.OldestReadyAge, q.FailingFor, q.SinceLastError, q.LastError = 0, 0, 0, 0, ""
+	return q
 }
 
 // Receive drains the queue and returns its messages in the order of delivery.

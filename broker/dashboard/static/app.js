@@ -113,9 +113,10 @@ function queueRow({ latest: q, colour }) {
   });
   const [action, label, done] = q.paused ? ["resume", "Resume", "Resumed"] : ["pause", "Pause", "Paused"];
   return html("tr", { "data-key": q.queue },
-    html("td", { class: "name" }, html("span", { class: `swatch ${colour}` }), html("bdi", {}, q.queue), q.paused ? html("span", { class: "tag warn" }, "paused") : ""),
+    html("td", { class: "name" }, html("span", { class: `swatch ${colour}` }), html("bdi", {}, q.queue), q.paused ? html("span", { class: "tag warn" }, "paused") : "",
+      q.last_error ? html("bdi", { class: "reason error", title: q.last_error }, `Failing for ${age(q.failing_seconds)}: ${q.last_error}`) : ""),
     ...counts,
-    cell("Oldest", q.ready, q.ready > 0 ? age(q.oldest_ready_age_seconds) : "–"),
+    cell("Oldest", q.oldest_age_seconds, q.oldest_age_seconds > 0 ? age(q.oldest_age_seconds) : "–"),
     html("td", { class: "n" }, html("button", { class: `changes ${action}`, click: () => change(action, { queue: q.queue }, () => `${done} ${q.queue}.`) }, label)));
 }
 

@@ -36,7 +36,7 @@ WITH busy AS (
 )
 SELECT EXISTS (SELECT FROM busy) OR EXISTS (SELECT FROM future), (SELECT @schema@._wake(ARRAY[$1::text], 'always') FROM jump)::text`
 
-const lockQueueSQL = `SELECT @schema@._take_turn($1::text)`
+const lockQueueSQL = `SELECT @schema@._lock_queue($1::text)`
 
 // SkipAhead makes the queue's next timer or retries due if it has nothing else to
 // do, and reports whether anything is left to deliver.

@@ -3,8 +3,6 @@ package admin
 import (
 	"context"
 	"math"
-	"strings"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 )
@@ -33,120 +31,6 @@ const (
 
 func newCensus(tx transaction, queues, statementRows int) census {
 	return census{tx, max(min(censusRows/queues, maxQueueRows, statementRows), minQueueRows), max(2*statementRows, minQueueRows)}
-}
-
-type state string
-
-const (
-	stateReady     state = "ready"
-	stateLeased    state = "leased"
-	stateScheduled state = "scheduled"
-	stateRetrying  state = "retrying"
-	stateBlocked   state = "blocked"
-	stateDead      state = "dead"
-)
-
-// table says how to classify the row m of a table with the primary key (queue, seq).
-type table struct{ name, state, since string }
-
-// leasedSQL is every seq in a live lease of the queues $1. Some are deleted already.
-const leasedSQL = `SELECT unnest(l.seqs) FROM @schema@.leases l WHERE l.queue = ANY ($1::text[]) AND l.expires_at > now()`
-
-var (
-	messageTable = table{
-		name: "messages",
-		state: `CASE
-			WHEN m.seq IN (` + leasedSQL + `) THEN 'leased'
-			WHEN m.due_at > now() THEN CASE WHEN m.attempts > 0 THEN 'retrying' ELSE 'scheduled' END
-			WHEN m.parked AND (SELECT w.due_at > now() FROM @schema@.waiting_keys w WHERE w.key = m.key AND w.queue || '' = m.queue)
-				THEN CASE WHEN m.attempts > 0 THEN 'retrying' ELSE 'blocked' END
-			ELSE 'ready' END`,
-		// A release sets due_at too, and must not make a stuck message look young.
-		since: `CASE WHEN m.returned_by IS NULL THEN coalesce(m.due_at, m.created_at) ELSE m.created_at END`,
-	}
-	deadTable = table{name: "dead_letters", state: `'dead'`, since: `m.died_at`}
-)
-
-func (t table) render(sql string) string {
-	return strings.NewReplacer("@table@", "@schema@."+t.name, "@state@", t.state, "@since@", t.since).Replace(sql)
-}
-
-// These statements return the columns of a group. They take no lock, and walk the
-// primary key unless they say otherwise.
-const (
-	groupSQL = `SELECT r.state, count(*) AS n, min(r.seq) AS first, max(r.seq) AS last,
-		extract(epoch FROM now() - min(r.since))::float8 AS age`
-	rowSQL = `SELECT m.seq, @state@ AS state, @since@ AS since FROM @table@ m`
-
-	headSQL = `SELECT q.queue, g.*, 1::float8 FROM unnest($1::text[]) AS q(queue), LATERAL (` + groupSQL + ` FROM (
-		` + rowSQL + ` WHERE m.queue = q.queue ORDER BY m.seq LIMIT $2::integer) r GROUP BY r.state) g`
-	tailSQL = `SELECT q.queue, g.*, 1::float8 FROM unnest($1::text[], $3::bigint[]) AS q(queue, after), LATERAL (` + groupSQL + ` FROM (
-		` + rowSQL + ` WHERE m.queue = q.queue AND m.seq > q.after ORDER BY m.seq DESC LIMIT $2::integer) r GROUP BY r.state) g`
-	// shrinkSQL narrows each stretch to the rows that it holds.
-	shrinkSQL = `SELECT q.queue, s.first, s.last FROM unnest($1::text[], $2::bigint[], $3::bigint[]) AS q(queue, first, last), LATERAL (SELECT
-			(SELECT m.seq FROM @table@ m WHERE m.queue = q.queue AND m.seq BETWEEN q.first AND q.last ORDER BY m.seq LIMIT 1) AS first,
-			(SELECT m.seq FROM @table@ m WHERE m.queue = q.queue AND m.seq BETWEEN q.first AND q.last ORDER BY m.seq DESC LIMIT 1) AS last
-			OFFSET 0) s`
-	sampleSQL = `SELECT s.queue, g.*, (s.last - s.first + 1)::float8 / (max(g.last) OVER (PARTITION BY s.first, s.queue) - (s.first + s.last) / 2 + 1)
-		FROM (` + shrinkSQL + `) s, LATERAL (` + groupSQL + ` FROM (` + rowSQL + `
-			WHERE m.queue = s.queue AND m.seq BETWEEN (s.first + s.last) / 2 AND s.last ORDER BY m.seq LIMIT $4::integer
-		) r GROUP BY r.state) g`
-
-	// The states other than ready have indexes of their own, and are often few enough to count.
-	timersSQL = `SELECT q.queue, g.*, 1::float8 FROM unnest($1::text[]) AS q(queue), LATERAL (` + groupSQL + ` FROM (
-		` + rowSQL + ` WHERE m.queue = q.queue AND m.due_at > now() ORDER BY m.due_at LIMIT $2::integer) r GROUP BY r.state) g`
-	parkedSQL = `SELECT q.queue, g.*, 1::float8 FROM unnest($1::text[]) AS q(queue), LATERAL (` + groupSQL + ` FROM (
-		` + rowSQL + ` WHERE m.queue = q.queue AND m.parked ORDER BY m.key, m.seq LIMIT $2::integer) r GROUP BY r.state) g`
-	inLeasesSQL = `SELECT q.queue, g.*, 1::float8 FROM unnest($1::text[]) AS q(queue), LATERAL (` + groupSQL + ` FROM (
-		SELECT m.seq, 'leased' AS state, m.created_at AS since FROM @schema@.leases l, @schema@._rows(q.queue, l.seqs) m
-		WHERE l.queue = q.queue AND l.expires_at > now() LIMIT $2::integer
-		) r GROUP BY r.state) g`
-)
-
-// group is the rows in one state that one scan found in a queue.
-type group struct {
-	Queue          string
-	State          state
-	N, First, Last int64
-	AgeSeconds     float64
-	// Weight is how many rows each of them stands for.
-	Weight float64
-}
-
-// tally is what is known of a queue.
-type tally struct {
-	counts      map[state]float64
-	exact       map[state]bool // of a sampled queue
-	sampled     bool
-	oldestReady time.Duration
-	// read, first and last describe the rows that were seen.
-	read, first, last int64
-}
-
-func (t *tally) add(g group) {
-	t.counts[g.State] += float64(g.N) * g.Weight
-	t.read, t.first, t.last = t.read+g.N, min(t.first, g.First), max(t.last, g.Last)
-	if g.State == stateReady {
-		t.oldestReady = max(t.oldestReady, time.Duration(g.AgeSeconds*float64(time.Second)))
-	}
-}
-
-func (t *tally) merge(other *tally) {
-	for s, n := range other.counts {
-		t.counts[s] += n
-	}
-	t.oldestReady = max(t.oldestReady, other.oldestReady)
-}
-
-// refine takes a state's count from an index scan, which is a lower bound unless complete.
-func (t *tally) refine(s state, found float64, complete bool) {
-	if t.exact[s] = complete; complete || found > t.counts[s] {
-		t.counts[s] = found
-	}
-}
-
-func (t *tally) count(s state) Count {
-	return Count{N: int64(math.Round(t.counts[s])), Estimate: t.sampled && !t.exact[s]}
 }
 
 // scan runs one of the statements, and returns a tally for each of the queues.
@@ -263,8 +147,15 @@ func (c census) countMessages(ctx context.Context, queues []string) (map[string]
 	if err != nil {
 		return nil, err
 	}
+	returned, err := c.scan(ctx, messageTable.render(returnedSQL), sampled, c.rows/10)
+	if err != nil {
+		return nil, err
+	}
 	for _, queue := range sampled {
 		t, timers, parked, leased := tallies[queue], timers[queue], parked[queue], leased[queue]
+		for _, seen := range []*tally{timers, parked, leased, returned[queue]} {
+			t.include(seen.ages)
+		}
 		allTimers, allParked := timers.read < int64(c.rows), parked.read < int64(c.rows)
 		t.refine(stateLeased, leased.counts[stateLeased], leased.read < int64(c.leasedRows))
 		t.refine(stateScheduled, timers.counts[stateScheduled], allTimers)

@@ -36,7 +36,7 @@ const (
 		FROM unnest($2::bigint[]) WITH ORDINALITY AS s(wanted, n),
 			LATERAL (SELECT * FROM @schema@.dead_letters WHERE queue = $1::text AND seq = s.wanted OFFSET 0) d ORDER BY s.n`
 	// removeDeadSQL takes the queue lock. Its last parameter says whether to redrive.
-	removeDeadSQL = `SELECT @schema@._exhume($1::text, $2::bigint[], $3::boolean)`
+	removeDeadSQL = `SELECT @schema@._remove_dead($1::text, $2::bigint[], $3::boolean)`
 )
 
 // CountDead counts the matching dead letters by reading through them.

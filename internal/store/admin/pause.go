@@ -7,7 +7,7 @@ import (
 const (
 	// Taking the queue lock waits out a claim that began before the pause.
 	pauseSQL = `INSERT INTO @schema@.paused_queues (queue, paused_at)
-		VALUES ($1::text, @schema@._take_turn($1::text)) ON CONFLICT DO NOTHING`
+		VALUES ($1::text, @schema@._lock_queue($1::text)) ON CONFLICT DO NOTHING`
 	resumeSQL = `WITH resumed AS (DELETE FROM @schema@.paused_queues WHERE queue = $1::text RETURNING queue)
 		SELECT @schema@._wake(ARRAY[queue::text], 'always') FROM resumed`
 )

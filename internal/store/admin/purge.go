@@ -9,7 +9,7 @@ const (
 	// Without a subscriber nobody ends the leases of a process that died, and
 	// their messages would outlive the purge.
 	expiredSQL = `SELECT ARRAY(SELECT token FROM @schema@.leases WHERE queue = $1::text AND expires_at <= now())`
-	reapSQL    = `SELECT @schema@._reap($1::text, $2::bigint[], '{}', @schema@._take_turn($1::text))`
+	reapSQL    = `SELECT @schema@._reap($1::text, $2::bigint[], '{}', @schema@._lock_queue($1::text))`
 	lastSeqSQL = `SELECT coalesce((SELECT seq FROM @schema@.messages WHERE queue = $1::text ORDER BY seq DESC LIMIT 1), 0)`
 	purgeSQL   = `SELECT removed, last FROM @schema@._purge($1::text, $2::bigint, $3::bigint, $4::integer)`
 )

@@ -10,10 +10,11 @@ import (
 
 // QueueStatus counts a queue's messages, as broker.QueueStatus documents.
 type QueueStatus struct {
-	Queue                                             string
-	Ready, Leased, Scheduled, Retrying, Blocked, Dead Count
-	OldestReadyAge                                    time.Duration
-	Paused                                            bool
+	Queue                                                 string
+	Ready, Leased, Scheduled, Retrying, Blocked, Dead     Count
+	LastError                                             string
+	OldestReadyAge, OldestAge, FailingFor, SinceLastError time.Duration
+	Paused                                                bool
 }
 
 // Count is a number of messages, which is an estimate if it comes from a sample.
@@ -39,6 +40,10 @@ const (
 		UNION (SELECT queue FROM dead WHERE queue IS NOT NULL LIMIT $1::integer)
 		UNION (SELECT queue FROM @schema@.paused_queues ORDER BY queue LIMIT $1::integer)`
 	pausedSQL = `SELECT queue FROM @schema@.paused_queues WHERE queue = ANY ($1::text[])`
+	// lastErrorsSQL probes the primary key once for each queue, and keeps their order.
+	lastErrorsSQL = `SELECT coalesce(m.last_error, ''), greatest(extract(epoch FROM now() - m.failed_at), 0)::float8
+		FROM unnest($1::text[], $2::bigint[]) WITH ORDINALITY AS f(queue, seq, n),
+			LATERAL (SELECT * FROM @schema@.messages x WHERE x.queue = f.queue AND x.seq = f.seq OFFSET 0) m ORDER BY f.n`
 )
 
 // Status reports on the named queues, or else on all that hold something or are
@@ -93,10 +98,36 @@ func (c census) readQueues(ctx context.Context, queues []string) ([]QueueStatus,
 	for i, queue := range queues {
 		t := living[queue]
 		statuses[i] = QueueStatus{
-			Queue: queue, Paused: slices.Contains(paused, queue), OldestReadyAge: t.oldestReady,
+			Queue: queue, Paused: slices.Contains(paused, queue), OldestReadyAge: t.oldestReady, OldestAge: t.oldest, FailingFor: t.failingFor,
 			Ready: t.count(stateReady), Leased: t.count(stateLeased), Scheduled: t.count(stateScheduled),
 			Retrying: t.count(stateRetrying), Blocked: t.count(stateBlocked), Dead: dead[queue].count(stateDead),
 		}
 	}
-	return statuses, nil
+	return statuses, c.readLastErrors(ctx, statuses, living)
+}
+
+// readLastErrors fetches the text of each queue's latest failure, so that the census need not carry every error.
+func (c census) readLastErrors(ctx context.Context, statuses []QueueStatus, living map[string]*tally) error {
+	var (
+		failing []*QueueStatus
+		queues  []string
+		seqs    []int64
+	)
+	for i, q := range statuses {
+		if failure := living[q.Queue].failure; failure != nil {
+			failing, queues, seqs = append(failing, &statuses[i]), append(queues, q.Queue), append(seqs, failure[1])
+		}
+	}
+	if len(failing) == 0 {
+		return nil
+	}
+	var (
+		text    string
+		seconds float64
+	)
+	_, err := pgx.ForEachRow(c.tx.query(ctx, lastErrorsSQL, queues, seqs), []any{&text, &seconds}, func() error {
+		failing[0].LastError, failing[0].SinceLastError, failing = text, duration(seconds), failing[1:]
+		return nil
+	})
+	return err
 }

@@ -27,6 +27,10 @@ type Queue struct {
 	Blocked               int64   `json:"blocked"`
 	Dead                  int64   `json:"dead"`
 	OldestReadyAgeSeconds float64 `json:"oldest_ready_age_seconds"`
+	OldestAgeSeconds      float64 `json:"oldest_age_seconds"`
+	FailingSeconds        float64 `json:"failing_seconds"`
+	LastError             string  `json:"last_error"`
+	LastErrorAgeSeconds   float64 `json:"last_error_age_seconds"`
 	// Estimated names the counts that are estimates.
 	Estimated []string `json:"estimated"`
 }
@@ -44,6 +48,8 @@ func OfStatus(s broker.Status) Status {
 		}
 		queue := Queue{
 			Queue: q.Queue, Paused: q.Paused, OldestReadyAgeSeconds: q.OldestReadyAge.Seconds(),
+			OldestAgeSeconds: q.OldestAge.Seconds(), FailingSeconds: q.FailingFor.Seconds(),
+			LastError: q.LastError, LastErrorAgeSeconds: q.SinceLastError.Seconds(),
 			Ready: count("ready", q.Ready), Leased: count("leased", q.Leased), Scheduled: count("scheduled", q.Scheduled),
 			Retrying: count("retrying", q.Retrying), Blocked: count("blocked", q.Blocked), Dead: count("dead", q.Dead),
 		}
