@@ -59,7 +59,11 @@ func semiSync(t *testing.T, d tabletest.Database, _ string) {
 }
 
 func engines(t *testing.T, d tabletest.Database, _ string) {
-	for _, engine := range []string{"MyISAM", "Aria"} {
+	engines := []string{"MyISAM", "Aria"}
+	if mysqld != "" {
+		engines = engines[:1]
+	}
+	for _, engine := range engines {
 		name := newTable(t, d, "&mode=append")
 		run(t, d.DB, "ALTER TABLE "+name+" ENGINE="+engine)
 		sink := d.Open(t, "mode=append&table="+name)
@@ -107,6 +111,9 @@ func timeouts(t *testing.T, d tabletest.Database, address string) {
 	slow := open(t, "mysql://app:secret@"+sinkenv.SlowLink(t, address, 100_000)+"/app?timeout=500ms&table="+name)
 	sinkenv.TimesOut(t, slow, sinkenv.Bulk("s", 50, 10_000)...)
 
+	if mysqld != "" {
+		return // MySQL limits the time of SELECT alone.
+	}
 	run(t, d.DB, "CREATE TRIGGER slow BEFORE INSERT ON "+name+" FOR EACH ROW SET @slept = SLEEP(0.01)")
 	run(t, d.DB, "SET GLOBAL max_statement_time = 0.3")
 	defer run(t, d.DB, "SET GLOBAL max_statement_time = 0")

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 
@@ -26,24 +27,35 @@ func TestMain(m *testing.M) { testenv.Main(m) }
 
 var open = sinkenv.Opener(mysqlsink.ParseURL, mysqlsink.New)
 
-// startMariaDB starts a server with lax defaults, which the sink must not rely on.
-func startMariaDB(t *testing.T) (server *sinkenv.Daemon, address string, db *sql.DB) {
-	install, mariadbd := testenv.Need(t, "mariadb-install-db"), testenv.Need(t, "mariadbd")
+// mysqld is the path of a MySQL server to test in place of MariaDB, or empty.
+var mysqld = os.Getenv("POSTERN_MYSQLD")
+
+const setupSQL = `CREATE DATABASE IF NOT EXISTS app;
+CREATE USER IF NOT EXISTS app@'127.0.0.1' IDENTIFIED BY 'secret', admin@'127.0.0.1' IDENTIFIED BY 'secret';
+GRANT ALL ON app.* TO app@'127.0.0.1';
+GRANT ALL ON *.* TO admin@'127.0.0.1' WITH GRANT OPTION;
+`
+
+// startServer starts a server with lax defaults, which the sink must not rely on.
+func startServer(t *testing.T) (server *sinkenv.Daemon, address string, db *sql.DB) {
 	server, port := sinkenv.NewDaemon(t), sinkenv.Port(t)
-	common := []string{"--no-defaults", "--datadir=" + server.Dir + "/data", "--tmpdir=" + server.Dir, "--innodb-log-file-size=16M"}
+	common := []string{"--no-defaults", "--datadir=" + server.Dir + "/data", "--tmpdir=" + server.Dir, "--innodb-log-file-size=16M", "--skip-name-resolve"}
 	if os.Geteuid() == 0 {
 		common = append(common, "--user=root")
 	}
-	output, err := exec.CommandContext(t.Context(), install, append(common, "--skip-test-db", "--skip-name-resolve", "--innodb-flush-log-at-trx-commit=0")...).CombinedOutput()
+	installer, installFlag, program := mysqld, "--initialize-insecure", mysqld
+	own := []string{"--mysqlx=off", "--plugin-load=semisync_master.so"}
+	if mysqld == "" {
+		installer, installFlag, program, own = testenv.Need(t, "mariadb-install-db"), "--skip-test-db", testenv.Need(t, "mariadbd"), nil
+	}
+	output, err := exec.CommandContext(t.Context(), installer, append(common, installFlag, "--innodb-flush-log-at-trx-commit=0")...).CombinedOutput()
 	require.NoError(t, err, "%s", output)
-	setup := server.File(t, "setup.sql", `CREATE DATABASE IF NOT EXISTS app;
-GRANT ALL ON app.* TO app@'127.0.0.1' IDENTIFIED BY 'secret';
-GRANT ALL ON *.* TO admin@'127.0.0.1' IDENTIFIED BY 'secret' WITH GRANT OPTION;
-`)
-	server.Command = append(append([]string{mariadbd}, common...), "--bind-address=127.0.0.1", fmt.Sprint("--port=", port),
-		"--socket="+server.Dir+"/socket", "--skip-name-resolve", "--init-file="+setup, "--sql-mode=", "--max-allowed-packet=1M",
+	server.Command = slices.Concat([]string{program}, common, own, []string{
+		"--bind-address=127.0.0.1", fmt.Sprint("--port=", port), "--socket=" + server.Dir + "/socket",
+		"--init-file=" + server.File(t, "setup.sql", setupSQL), "--sql-mode=", "--max-allowed-packet=1M",
 		"--default-time-zone=+05:00", "--innodb-flush-log-at-trx-commit=2", "--log-bin=log", "--server-id=1",
-		"--character-set-server=latin1", "--init-connect=SET NAMES latin1")
+		"--character-set-server=latin1", "--init-connect=SET NAMES latin1",
+	})
 	address = loopback.Addr(port)
 	db, err = sql.Open("mysql", "admin:secret@tcp("+address+")/app?parseTime=true&sql_mode=ANSI_QUOTES")
 	require.NoError(t, err)
@@ -54,8 +66,8 @@ GRANT ALL ON *.* TO admin@'127.0.0.1' IDENTIFIED BY 'secret' WITH GRANT OPTION;
 	return server, address, db
 }
 
-func TestMariaDB(t *testing.T) {
-	server, address, db := startMariaDB(t)
+func TestServer(t *testing.T) {
+	server, address, db := startServer(t)
 	d := tabletest.Database{DB: db, Open: func(t *testing.T, params string) relay.Sink {
 		return open(t, "mysql://app:secret@"+address+"/app?"+params)
 	}}
