@@ -8,8 +8,10 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/postern-outbox/postern/internal/readiness"
 	"github.com/postern-outbox/postern/internal/schema"
 )
 
@@ -48,19 +50,22 @@ func (d Difference) String() string {
 // Other tables and functions in the schema are no difference; additions to
 // Postern's own tables are.
 //
-// It first calls [Ready], and returns that error. A newer schema that is still
+// It first checks what [Ready] does, more deeply, and returns that error. A newer schema that is still
 // usable has no differences, as this version cannot know its shape.
 func Check(ctx context.Context, pool *pgxpool.Pool, cfg CheckConfig) ([]Difference, error) {
 	name, err := schema.Parse(cfg.Schema)
 	if err != nil {
 		return nil, err
 	}
-	state, err := readState(ctx, pool, name)
+	state, err := readiness.Read(ctx, pool, name)
 	if err != nil {
 		return nil, err
 	}
-	if err := state.usable(name); err != nil || state.Version > latest {
-		return nil, err
+	state.Disordered = false // reported as a difference
+	unready := state.Check(ctx, pool, name, readiness.Scope{Deep: true})
+	// A missing table or function fails that check, and the differences say more.
+	if unready != nil && !isDrift(unready) || state.Version > latest {
+		return nil, unready
 	}
 	got, err := readCatalog(ctx, pool, name)
 	if err != nil {
@@ -72,11 +77,18 @@ func Check(ctx context.Context, pool *pgxpool.Pool, cfg CheckConfig) ([]Differen
 			return nil, err
 		}
 	}
-	differences := compare(want, got)
-	return slices.DeleteFunc(differences, func(d Difference) bool {
+	differences := slices.DeleteFunc(compare(want, got), func(d Difference) bool {
 		// Cost settings are the operator's choice unless cfg names them.
 		return d.Kind == kindAutovacuum && (cfg.Autovacuum == nil || d.Want == "" && strings.Contains(d.Name, "_cost_"))
-	}), nil
+	})
+	if len(differences) == 0 {
+		return nil, unready
+	}
+	return differences, nil
+}
+
+func isDrift(err error) bool {
+	return slices.Contains([]string{pgerrcode.UndefinedTable, pgerrcode.UndefinedColumn, pgerrcode.UndefinedFunction}, readiness.SQLState(err))
 }
 
 func compare(want, got catalog) []Difference {

@@ -3,6 +3,8 @@ package migrations_test
 import (
 	"flag"
 	"os"
+	"path/filepath"
+	"regexp"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -24,4 +26,19 @@ func TestManifestMatchesTheSQL(t *testing.T) {
 	stored, err := os.ReadFile("manifest.tsv")
 	require.NoError(t, err)
 	require.Equal(t, live, string(stored), "run: go generate ./migrations")
+}
+
+func TestTheVersionIsThatOfTheLastStep(t *testing.T) {
+	t.Parallel()
+	steps, err := filepath.Glob("sql/*.up.sql")
+	require.NoError(t, err)
+	require.Len(t, steps, migrations.Latest, "set readiness.Version")
+}
+
+// The server reads the SQL in the session's client_encoding, and only ASCII is the same in all.
+func TestTheSQLIsASCII(t *testing.T) {
+	t.Parallel()
+	sql, err := migrations.UpSQL(migrations.Config{Schema: "Zoë"}, 0)
+	require.NoError(t, err)
+	require.Empty(t, regexp.MustCompile(`.*[^[:ascii:]].*`).FindString(sql))
 }

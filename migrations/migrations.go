@@ -14,7 +14,6 @@ import (
 	"embed"
 	"errors"
 	"fmt"
-	"io/fs"
 	"time"
 
 	"github.com/jackc/pgerrcode"
@@ -22,6 +21,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/postern-outbox/postern/internal/readiness"
 	"github.com/postern-outbox/postern/internal/schema"
 )
 
@@ -29,18 +29,16 @@ import (
 var files embed.FS
 
 // latest is the number of the last migration. They count up from 1.
-var latest = func() int {
-	ups, _ := fs.Glob(files, "sql/*.up.sql")
-	return len(ups)
-}()
+const latest = readiness.Version
 
 const defaultLockTimeout = 5 * time.Second
 
 var (
-	// ErrNotMigrated means that the schema is missing, or older than this version of Postern needs.
-	ErrNotMigrated = errors.New("run postern migrate up")
+	// ErrNotMigrated means that [Up] must run: the schema is missing, is older than this
+	// version of Postern needs, was renamed, or has a sequence that breaks the order of messages.
+	ErrNotMigrated = readiness.ErrNotMigrated
 	// ErrTooNew means that a later version of Postern changed the schema in a way that this one cannot work with.
-	ErrTooNew = errors.New("upgrade Postern")
+	ErrTooNew = readiness.ErrTooNew
 	// ErrNotEmpty means that [Down] would have dropped messages.
 	ErrNotEmpty = errors.New("removing the schema would drop messages")
 )
@@ -82,17 +80,20 @@ func (c Config) plan() (plan, error) {
 // Result tells the schema's version before and after a call. 0 is not installed.
 type Result struct{ From, To int }
 
-// Up brings the schema to the latest version. It changes nothing if the schema
-// is current, or newer but still usable; otherwise a newer one is [ErrTooNew].
+// Up brings the schema to the latest version. It leaves one that is current, or
+// newer but still usable, at its version; any other newer one is [ErrTooNew].
+//
+// At every version it also mends a schema that was moved without its sequence, or
+// renamed. If neither happened, it changes nothing in a current schema.
 func Up(ctx context.Context, pool *pgxpool.Pool, cfg Config) (Result, error) {
 	var result Result
-	err := inTurn(ctx, pool, cfg, func(m *migrator) error {
+	err := underLock(ctx, pool, cfg, func(m *migrator) error {
 		result = Result{From: m.state.Version, To: max(m.state.Version, latest)}
 		if err := m.adoptPersistence(); err != nil {
 			return err
 		}
 		if m.state.Version >= latest {
-			return m.state.usable(m.name)
+			return m.mend()
 		}
 		if err := m.prepare(); err != nil {
 			return err
@@ -100,7 +101,7 @@ func Up(ctx context.Context, pool *pgxpool.Pool, cfg Config) (Result, error) {
 		if err := m.stepTo(latest); err != nil {
 			return err
 		}
-		return m.exec(functionsSQL())
+		return m.exec(functionsSQL() + mendSequenceSQL(m.state.Disordered, pagesUnderLock))
 	})
 	if err != nil {
 		return Result{}, fmt.Errorf("migrate up: %w", err)
@@ -122,7 +123,7 @@ type DownConfig struct {
 // letters exist.
 func Down(ctx context.Context, pool *pgxpool.Pool, cfg DownConfig) (Result, error) {
 	var result Result
-	err := inTurn(ctx, pool, Config{Schema: cfg.Schema, LockTimeout: cfg.LockTimeout}, func(m *migrator) error {
+	err := underLock(ctx, pool, Config{Schema: cfg.Schema, LockTimeout: cfg.LockTimeout}, func(m *migrator) error {
 		result.From = m.state.Version
 		if m.state.Version == 0 {
 			return nil
@@ -152,20 +153,20 @@ func Down(ctx context.Context, pool *pgxpool.Pool, cfg DownConfig) (Result, erro
 	return result, nil
 }
 
-// inTurn runs change in a transaction, after every other migrator of the schema has ended.
-func inTurn(ctx context.Context, pool *pgxpool.Pool, cfg Config, change func(*migrator) error) error {
+// underLock runs change in a transaction, after every other migrator of the schema has ended.
+func underLock(ctx context.Context, pool *pgxpool.Pool, cfg Config, change func(*migrator) error) error {
 	p, err := cfg.plan()
 	if err != nil {
 		return err
 	}
-	// READ COMMITTED, so that the version is read after the wait for the turn.
+	// READ COMMITTED, so that the version is read after the wait for the lock.
 	err = pgx.BeginTxFunc(ctx, pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
 		m := &migrator{plan: p, ctx: ctx, tx: tx}
-		if err := m.exec(takeTurnSQL + p.lockTimeoutSQL()); err != nil {
+		if err := m.exec(lockMigrationsSQL + p.lockTimeoutSQL()); err != nil {
 			return err
 		}
 		var err error
-		if m.state, err = readState(ctx, tx, p.name); err != nil {
+		if m.state, err = readiness.Read(ctx, tx, p.name); err != nil {
 			return err
 		}
 		return change(m)
@@ -174,6 +175,8 @@ func inTurn(ctx context.Context, pool *pgxpool.Pool, cfg Config, change func(*mi
 		switch pgErr.Code {
 		case pgerrcode.LockNotAvailable:
 			return fmt.Errorf("%w; nothing was changed: end the transactions that use schema %q, or raise the lock timeout", err, p.name)
+		case pgerrcode.DeadlockDetected:
+			return fmt.Errorf("%w; nothing was changed: run it again", err)
 		case pgerrcode.InsufficientPrivilege:
 			return fmt.Errorf("%w; have an administrator create schema %q with this role as its owner, or connect as its owner", err, p.name)
 		case pgerrcode.DuplicateTable, pgerrcode.DuplicateFunction, pgerrcode.DuplicateObject:

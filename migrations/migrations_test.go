@@ -40,7 +40,7 @@ func TestDownKeepsMessagesUnlessForced(t *testing.T) {
 	for _, fill := range []string{
 		publishOne,
 		`INSERT INTO @.dead_letters (seq, created_at, died_at, attempts, holds_key, queue, id, error, payload)
-		 VALUES (1, now(), now(), 1, false, 'orders', 'a', 'failed', '')`,
+		 VALUES (nextval('@.message_order'), now(), now(), 1, false, 'orders', 'a', 'failed', '')`,
 	} {
 		s := installedSite(t)
 		s.exec(fill)

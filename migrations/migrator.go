@@ -12,6 +12,8 @@ import (
 	"github.com/golang-migrate/migrate/v4/database"
 	"github.com/golang-migrate/migrate/v4/source/iofs"
 	"github.com/jackc/pgx/v5"
+
+	"github.com/postern-outbox/postern/internal/readiness"
 )
 
 // migrator is golang-migrate's database driver for one open transaction. The
@@ -22,7 +24,7 @@ type migrator struct {
 	plan
 	ctx   context.Context // the driver's methods take none
 	tx    pgx.Tx
-	state State
+	state readiness.State
 }
 
 func (p plan) render(sql string) string {
@@ -110,7 +112,7 @@ func (m *migrator) Version() (version int, dirty bool, err error) {
 	return m.state.Version, false, nil
 }
 
-// The transaction holds the lock and belongs to inTurn, so these have nothing to do.
+// The transaction holds the lock and belongs to underLock, so these have nothing to do.
 
 func (*migrator) Lock() error   { return nil }
 func (*migrator) Unlock() error { return nil }

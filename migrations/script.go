@@ -25,7 +25,7 @@ func UpSQL(cfg Config, from int) (string, error) {
 		}
 		parts = append(parts, p.withLockTimeout(sql), fmt.Sprintf(recordVersionSQL, version))
 	}
-	return p.render(strings.Join(append(parts, functionsSQL()), "\n")), nil
+	return p.render(strings.Join(append(parts, functionsSQL(), mendSequenceSQL(false, pagesUnderLock)), "\n")), nil
 }
 
 // DownSQL returns what [Down] would run on a schema at the latest version. The

@@ -1,8 +1,11 @@
 package migrations
 
-// takeTurnSQL waits for the schema's other migrators. That wait blocks no
-// publisher, so it may be long; a migrator that freezes loses its turn.
-const takeTurnSQL = `
+// lockMigrationsSQL waits for the schema's other migrators. That wait blocks no
+// publisher, so it may be long; a migrator that freezes loses the lock.
+// What does block publishers is bounded by lock_timeout, not by a statement_timeout
+// that was meant for the application.
+const lockMigrationsSQL = `
+SET LOCAL statement_timeout = 0;
 SET LOCAL lock_timeout = '10min';
 SET LOCAL idle_in_transaction_session_timeout = '1min';
 SELECT pg_advisory_xact_lock(hashtextextended('postern migrate @hash@', 0));
@@ -41,14 +44,3 @@ DO $postern$ BEGIN
     END IF;
 END $postern$;
 `
-
-// installedSQL reads only the catalog, so a missing table aborts no transaction.
-const installedSQL = `
-SELECT count(*) FILTER (WHERE c.relname <> 'messages') = 2,
-       count(*) FILTER (WHERE c.relname = 'messages' AND c.relpersistence = 'u') = 1
-FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
-WHERE n.nspname = $1::text AND c.relname IN ('postern_migrations', 'schema_compatibility', 'messages')`
-
-const versionSQL = `
-SELECT (SELECT coalesce(max(version), 0) FROM @schema@.postern_migrations),
-       (SELECT coalesce(max(min_version), 0) FROM @schema@.schema_compatibility)`

@@ -230,13 +230,17 @@ func (p *Publisher) receipts(b *batch, row pgx.Row) ([]Receipt, error) {
 // failed explains a database error from either driver.
 func (p *Publisher) failed(step string, err error) error {
 	// Named here, as pgerrcode would be a module beyond those of pgx.
-	const undefinedSchema, undefinedFunction, untranslatableCharacter = "3F000", "42883", "22P05"
+	const undefinedSchema, undefinedFunction, untranslatableCharacter, uniqueViolation = "3F000", "42883", "22P05", "23505"
 	if coded, ok := errors.AsType[sqlError](err); ok {
 		switch coded.SQLState() {
 		case undefinedSchema, undefinedFunction:
 			return fmt.Errorf("outbox: %s: schema %q is not installed; run postern migrate up: %w", step, p.schema, err)
 		case untranslatableCharacter:
 			return fmt.Errorf("outbox: %s: the database's encoding cannot hold a name, key or header; move that text to the payload, or use a UTF8 database: %w", step, err)
+		case uniqueViolation:
+			if strings.Contains(coded.Error(), "messages_pkey") {
+				return fmt.Errorf("outbox: %s: sequence message_order of schema %q is behind the stored messages; run postern migrate up: %w", step, p.schema, err)
+			}
 		}
 	}
 	return fmt.Errorf("outbox: %s: %w", step, err)

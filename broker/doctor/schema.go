@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/postern-outbox/postern/internal/readiness"
 	"github.com/postern-outbox/postern/migrations"
 )
 
@@ -13,6 +14,11 @@ const maxListed = 10
 
 func (e *exam) checkSchema(ctx context.Context) error {
 	differences, err := migrations.Check(ctx, e.pool, migrations.CheckConfig{Schema: e.Schema, Autovacuum: &migrations.Autovacuum{}})
+	if errors.Is(err, readiness.ErrHidden) {
+		e.unreadable = true
+		e.report(Problem, "schema", "", fmt.Sprintf("Could not read the outbox: %v.", err), "Change the policies, or connect as a role that they do not bind.")
+		return nil
+	}
 	if errors.Is(err, migrations.ErrNotMigrated) || errors.Is(err, migrations.ErrTooNew) {
 		fix := "Check that the URL and the schema are the right ones, then: " + e.command("migrate up", "")
 		if errors.Is(err, migrations.ErrTooNew) {

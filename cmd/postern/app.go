@@ -13,8 +13,8 @@ import (
 	"golang.org/x/term"
 
 	"github.com/postern-outbox/postern/internal/dburl"
+	"github.com/postern-outbox/postern/internal/readiness"
 	"github.com/postern-outbox/postern/internal/schema"
-	"github.com/postern-outbox/postern/migrations"
 )
 
 // app holds what every command shares. Its fields are set before a command's RunE.
@@ -105,11 +105,15 @@ func (a *app) connect(ctx context.Context) (*pgxpool.Pool, error) {
 
 // connectMigrated is connect for the commands that need Postern's tables.
 func (a *app) connectMigrated(ctx context.Context) (*pgxpool.Pool, error) {
+	name, err := schema.Parse(a.schema)
+	if err != nil {
+		return nil, err
+	}
 	pool, err := a.connect(ctx)
 	if err != nil {
 		return nil, err
 	}
-	if err := migrations.Ready(ctx, pool, a.schema); err != nil {
+	if err := readiness.Check(ctx, pool, name, readiness.Scope{AnyOrder: true}); err != nil {
 		pool.Close()
 		return nil, err
 	}

@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
+	"github.com/postern-outbox/postern/internal/readiness"
 	"github.com/postern-outbox/postern/migrations"
 )
 
@@ -53,17 +55,26 @@ func newMigrateUpCommand(a *app) *cobra.Command {
 		Use:   "up",
 		Short: "Install the schema, or bring it to the latest version",
 		Long: `Install the schema, or bring it to the latest version, in one transaction.
-It is safe to run from many processes at once, and on every deployment.`,
+It is safe to run from many processes at once, and on every deployment.
+
+Run it also after a move by logical replication, a restore of the tables' rows
+or a rename of the schema: it puts the sequence and the functions right.`,
 		Example: "  postern migrate up --database-url postgres://localhost/shop",
 		Args:    cobra.NoArgs,
 		RunE: a.withPool(func(cmd *cobra.Command, pool *pgxpool.Pool) error {
 			cfg.Schema = a.schema
+			before, _ := migrations.Status(cmd.Context(), pool, a.schema) // Up reports the same error
+			unready := migrations.Ready(cmd.Context(), pool, a.schema)
 			result, err := migrations.Up(cmd.Context(), pool, cfg)
 			if err != nil {
 				return err
 			}
 			switch out := cmd.OutOrStdout(); result.From {
 			case result.To:
+				if before.Version == result.To && errors.Is(unready, migrations.ErrNotMigrated) {
+					cause := strings.TrimSuffix(unready.Error(), ": "+migrations.ErrNotMigrated.Error())
+					fmt.Fprintf(out, "Mended this: %s.\n", safeToPrint(cause))
+				}
 				fmt.Fprintf(out, "Schema %q is up to date, at version %d.\n", a.schema, result.To)
 			case 0:
 				fmt.Fprintf(out, "Installed schema %q at version %d.\n", a.schema, result.To)
@@ -124,7 +135,7 @@ func newMigrateStatusCommand(a *app) *cobra.Command {
 		Short: "Show the schema's version, and how it differs from what Postern expects",
 		Long: `Show the schema's version, and compare its tables, indexes and functions with
 what this version of Postern expects. It exits 1 if the schema is missing, needs
-a migration or differs.`,
+a migration, differs, or has a sequence that is behind its messages.`,
 		Example: "  postern migrate status --json",
 		Args:    cobra.NoArgs,
 		RunE: a.withPool(func(cmd *cobra.Command, pool *pgxpool.Pool) error {
@@ -134,7 +145,7 @@ a migration or differs.`,
 			}
 			report := schemaReport{Schema: a.schema, Version: state.Version, Latest: state.Latest, Unlogged: state.Unlogged, Problems: []string{}}
 			differences, err := migrations.Check(cmd.Context(), pool, migrations.CheckConfig{Schema: a.schema})
-			if errors.Is(err, migrations.ErrNotMigrated) || errors.Is(err, migrations.ErrTooNew) {
+			if readiness.NeedsOperator(err) {
 				report.Problems = append(report.Problems, err.Error())
 			} else if err != nil {
 				return err

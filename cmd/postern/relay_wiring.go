@@ -16,8 +16,8 @@ import (
 	"github.com/postern-outbox/postern/broker"
 	"github.com/postern-outbox/postern/cmd/postern/internal/relayconfig"
 	"github.com/postern-outbox/postern/internal/dburl"
+	"github.com/postern-outbox/postern/internal/readiness"
 	"github.com/postern-outbox/postern/internal/schema"
-	"github.com/postern-outbox/postern/migrations"
 	"github.com/postern-outbox/postern/outbox/keyring"
 	"github.com/postern-outbox/postern/relay"
 )
@@ -79,7 +79,10 @@ func (w *wiring) add(s *relayconfig.Route, queuesInDatabase int32) error {
 			return err
 		}
 		route.Source = s.QueueSource(db.broker)
-		check = func(ctx context.Context) error { return migrations.Ready(ctx, db.pool, db.settings.Schema) }
+		name, _ := schema.Parse(s.Database.Schema) // w.database has checked it
+		check = func(ctx context.Context) error {
+			return readiness.Check(ctx, db.pool, name, readiness.Scope{Queue: s.From})
+		}
 	}
 	var err error
 	if route.Decrypt, err = w.keyRing(s, "decrypt-keys", s.DecryptKeys, s.DecryptKeysFile); err != nil {

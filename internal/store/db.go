@@ -18,8 +18,8 @@ import (
 
 	"github.com/postern-outbox/postern/internal/charset"
 	"github.com/postern-outbox/postern/internal/dburl"
+	"github.com/postern-outbox/postern/internal/readiness"
 	"github.com/postern-outbox/postern/internal/schema"
-	"github.com/postern-outbox/postern/migrations"
 )
 
 const (
@@ -51,13 +51,13 @@ func NewDB(pool *pgxpool.Pool, name schema.Name) *DB {
 	return &DB{pool: pool, schema: name}
 }
 
-// Ready reports whether the schema suits this binary.
-func (db *DB) Ready(ctx context.Context) error {
+// Ready returns nil if a subscriber of the queue can start.
+func (db *DB) Ready(ctx context.Context, queue string) error {
 	pool := db.pool
 	if !db.poolIsUsable() {
 		pool = db.reservePool()
 	}
-	err := migrations.Ready(ctx, pool, db.schema.String())
+	err := readiness.Check(ctx, pool, db.schema, readiness.Scope{Queue: queue})
 	if err != nil && !NeedsOperator(err) {
 		db.distrust(pool, err)
 	}
@@ -197,30 +197,15 @@ func (db *DB) run(ctx context.Context, batch *pgconn.Batch, read func(int, *pgco
 	})
 	if err != nil {
 		db.distrust(pool, err)
-		switch sqlState(err) {
-		case pgerrcode.InvalidSchemaName, pgerrcode.UndefinedTable, pgerrcode.UndefinedFunction, pgerrcode.UndefinedObject:
-			return fmt.Errorf("%w: %w", migrations.ErrNotMigrated, err)
-		case pgerrcode.UntranslatableCharacter:
-			return fmt.Errorf("the database's encoding cannot hold the queue's name, or holds text that UTF-8 cannot; use a UTF8 database: %w", err)
-		}
-		return err
+		return readiness.Explain(db.schema, err)
 	}
 	return readErr
 }
 
-// NeedsOperator reports whether err is about the schema, so that trying again is no use.
-func NeedsOperator(err error) bool {
-	return errors.Is(err, migrations.ErrNotMigrated) || errors.Is(err, migrations.ErrTooNew) || sqlState(err) == pgerrcode.UntranslatableCharacter
-}
+// NeedsOperator reports whether err is about the state of the database, so that trying again is no use.
+func NeedsOperator(err error) bool { return readiness.NeedsOperator(err) }
+
+func sqlState(err error) string { return readiness.SQLState(err) }
 
 // IsLeaseLost reports whether err comes from [Queue.AckInTransaction] finding no lease.
 func IsLeaseLost(err error) bool { return sqlState(err) == "PO001" }
-
-// sqlState works for pgx and lib/pq alike.
-func sqlState(err error) string {
-	var coded interface{ SQLState() string }
-	if errors.As(err, &coded) {
-		return coded.SQLState()
-	}
-	return ""
-}

@@ -22,6 +22,9 @@ BEGIN
     IF current_setting('transaction_read_only') = 'on' THEN
         RAISE read_only_sql_transaction USING MESSAGE = 'the server is read-only; connect to the primary';
     END IF;
+    IF row_security_active(quote_ident(@name@) || '.messages') THEN
+        PERFORM @schema@._refuse_hidden_rows(q);
+    END IF;
     -- Before the read: what was published without a notification has then committed.
     guarded := NOT pg_try_advisory_xact_lock_shared(@schema@._wake_lock(q));
     SELECT NOT s.paused AND coalesce(s.due <= moment OR s.unread OR s.expiry <= moment, false) OR NOT @schema@._is_current(c),
@@ -46,6 +49,9 @@ $$;
 -- Whether the queue holds anything but timers that are not due and keys that a dead letter holds.
 CREATE OR REPLACE FUNCTION @schema@._has_backlog(q text, OUT found_any boolean, OUT paused boolean) LANGUAGE plpgsql @pinned@ AS $$
 BEGIN
+    IF row_security_active(quote_ident(@name@) || '.messages') THEN
+        PERFORM @schema@._refuse_hidden_rows(q);
+    END IF;
     SELECT EXISTS (SELECT FROM @schema@.paused_queues p WHERE p.queue = q), EXISTS (
         SELECT FROM @schema@.messages m
         WHERE m.queue = q AND (m.due_at IS NULL OR m.due_at <= statement_timestamp() OR m.returned_by IS NOT NULL)

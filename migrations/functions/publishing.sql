@@ -104,8 +104,12 @@ BEGIN
             'a message with a key cannot be scheduled, as it would hold up its key; drop the key or the delay'
         WHEN coalesce(wake, '') NOT IN ('auto', 'always', 'never') THEN 'wake must be auto, always or never'
     END;
-    IF problem IS NOT NULL THEN
-        RAISE invalid_parameter_value USING MESSAGE = 'postern.publish: ' || problem;
+    -- One condition for both, because each costs every transaction its set-up.
+    IF problem IS NOT NULL OR current_setting('postern_@hash@.sequence_checked', true) IS DISTINCT FROM 'on' THEN
+        IF problem IS NOT NULL THEN
+            RAISE invalid_parameter_value USING MESSAGE = 'postern.publish: ' || problem;
+        END IF;
+        PERFORM @schema@._refuse_taken_seq(queue);
     END IF;
     RETURN CASE WHEN @schema@._publish(
         ARRAY[queue], ARRAY[id], ARRAY[coalesce(payload, '')], ARRAY[key], ARRAY[nullif(subject, '')], ARRAY[headers::text],
