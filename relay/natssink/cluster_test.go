@@ -12,6 +12,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats-server/v2/server"
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -32,6 +34,7 @@ func TestCluster(t *testing.T) {
 			t.Run("FullWorkQueue", func(t *testing.T) { fullWorkQueue(t, c) })
 			t.Run("FullDeadLetterStream", func(t *testing.T) { fullDeadLetterStream(t, c) })
 			t.Run("RetryOvertakesReplication", func(t *testing.T) { retryOvertakesReplication(t, c) })
+			t.Run("NewLeader", func(t *testing.T) { newLeader(t, c) })
 			t.Run("Check", func(t *testing.T) {
 				createStream(t, c.URL, orders)
 				checkReachesNoSubscriber(t, c.URL)
@@ -39,9 +42,10 @@ func TestCluster(t *testing.T) {
 			t.Run("Contract", func(t *testing.T) {
 				d := destination(t, c.URL, 3)
 				d.Stop, d.Start = c.Kill, c.Start
-				if strings.HasPrefix(version, "2.10.") {
-					// Killed after it has refused messages, this server stores
-					// its last ones again when it replays its log.
+				if version != server.VERSION {
+					// Fill has messages refused and updates the stream. If all their
+					// nodes are killed after that, 2.10 stores its last messages
+					// again, and 2.11 forgets the stream.
 					d.Fill = nil
 				}
 				sinktest.Run(t, d)
@@ -185,4 +189,41 @@ func retryOvertakesReplication(t *testing.T, c *sinkenv.NATSCluster) {
 	assert.False(t, slices.Contains(outcomes, nil), "stored without a quorum: %v", outcomes)
 	storeAll(t, sink, all)
 	requireEachOnce(t, c.URL, "SLOW", all)
+}
+
+// A new leader knows the ids that were stored, and none of those that were refused.
+func newLeader(t *testing.T, c *sinkenv.NATSCluster) {
+	js := c.JetStream(t)
+	stream := createStream(t, c.URL, jetstream.StreamConfig{
+		Name: "MOVED", Subjects: []string{"moved"}, Replicas: 3, Duplicates: time.Hour, Discard: jetstream.DiscardNew, MaxMsgs: 1,
+	})
+	sink, all := open(t, js.Conn().ConnectedUrl()+"?timeout=20s"), sinkenv.Bulk("moved", 2, 10)
+	storeAll(t, sink, all[:1])
+	tries, err := js.Conn().SubscribeSync("moved")
+	require.NoError(t, err)
+	require.NoError(t, js.Conn().Flush())
+	for range 2 {
+		expect(t, sink, "unavailable", all[1])
+	}
+	require.NoError(t, js.Conn().Flush())
+	var last *nats.Msg
+	for pending, _, _ := tries.Pending(); pending > 0; pending-- {
+		last, err = tries.NextMsg(patience)
+		require.NoError(t, err)
+	}
+	require.NoError(t, tries.Unsubscribe())
+
+	liftLimits(t, js, "MOVED")
+	first := stream.CachedInfo().Cluster.Leader
+	_, err = js.Conn().Request("$JS.API.STREAM.LEADER.STEPDOWN.MOVED", nil, patience)
+	require.NoError(t, err)
+	require.Eventually(t, func() bool {
+		info, err := stream.Info(t.Context())
+		return err == nil && info.Cluster.Leader != "" && info.Cluster.Leader != first
+	}, patience, 50*time.Millisecond)
+	// To the sink, this is its last try having been stored after all.
+	_, err = js.PublishMsg(t.Context(), &nats.Msg{Subject: last.Subject, Header: last.Header, Data: last.Data}, jetstream.WithRetryAttempts(40))
+	require.NoError(t, err)
+	storeAll(t, sink, all)
+	requireEachOnce(t, c.URL, "MOVED", all)
 }

@@ -101,6 +101,9 @@ func (d *Daemon) Kill(*testing.T) {
 // Freeze suspends the server, with its connections open, until thaw is called.
 func (d *Daemon) Freeze(t *testing.T) (thaw func()) {
 	require.NoError(t, d.process.Signal(syscall.SIGSTOP))
+	// Its threads run on until one of them has taken the signal.
+	_, err := syscall.Wait4(d.process.Pid, nil, syscall.WUNTRACED, nil)
+	require.NoError(t, err)
 	return func() { require.NoError(t, d.process.Signal(syscall.SIGCONT)) }
 }
 
