@@ -26,6 +26,8 @@ type Sink struct {
 	config      Config
 	routingKey  nametemplate.Template
 	connections connpool.Pool[*connection]
+	sampler     ordered.Sampler
+	nacks       nacks
 }
 
 // New checks the configuration. It does not connect.
@@ -51,7 +53,7 @@ func New(config Config) (*Sink, error) {
 
 // Write implements [relay.Sink].
 func (s *Sink) Write(ctx context.Context, batch []relay.Message) []error {
-	return ordered.Writer[*publishing]{Prepare: s.prepare, Send: s.send, MaxRound: maxRound}.Write(ctx, batch)
+	return ordered.Writer[*publishing]{Prepare: s.prepare, Send: s.send, MaxRound: maxRound, Sampler: &s.sampler}.Write(ctx, batch)
 }
 
 func (s *Sink) send(ctx context.Context, round []*publishing) []error {
@@ -91,15 +93,20 @@ func (s *Sink) publish(ctx context.Context, c *connection, round []*publishing, 
 	s.noteReturns(c, round, outcomes)
 
 	// A closing channel refuses whatever is pending, just as a full queue does.
-	good := failure == nil && c.Alive() && ctx.Err() == nil
-	outcome := relay.Unavailable(errors.New("RabbitMQ refused the message: a queue is full or failing"))
-	if !good {
-		outcome = s.judge(c.closeReason(ctx))
+	if failure != nil || !c.Alive() || ctx.Err() != nil {
+		outcome := s.judge(len(round), c.closeReason(ctx))
+		for _, i := range unconfirmed {
+			outcomes[i] = outcome
+		}
+		return false
 	}
 	for _, i := range unconfirmed {
-		outcomes[i] = outcome
+		s.nacks.note(round[i])
 	}
-	return good
+	for _, i := range unconfirmed {
+		outcomes[i] = s.nacks.judge(round[i])
+	}
+	return true
 }
 
 // noteReturns fails the messages that reached no queue. RabbitMQ confirms those
@@ -117,35 +124,74 @@ func (s *Sink) noteReturns(c *connection, round []*publishing, outcomes []error)
 	}
 }
 
-func (s *Sink) judge(reason error) error {
+// judge turns the end of a channel into the outcome of a round of n.
+func (s *Sink) judge(n int, reason error) error {
 	err := fmt.Errorf("publish to exchange %q: %w", s.config.Exchange, reason)
 	closed, ok := errors.AsType[*amqp.Error](reason)
-	_, fixed := s.routingKey.Fixed()
 	switch {
+	case errors.Is(reason, context.DeadlineExceeded):
+		return ordered.TimedOut(n, err)
 	case ok && closed.Code == amqp.PreconditionFailed:
 		return ordered.Bisect(relay.Reject(err)) // Larger than max_message_size.
-	case ok && closed.Code == amqp.AccessRefused && strings.Contains(closed.Reason, "access to topic") && !fixed:
+	case s.aboutRoutingKey(reason):
 		return ordered.Bisect(err) // Other messages may have better routing keys.
 	}
 	return relay.Unavailable(err)
 }
 
-// Check implements [relay.Sink]. The exchange must exist; AMQP has no way to ask
-// for its bindings.
+// aboutRoutingKey reports whether RabbitMQ forbade a routing key that came from
+// the template.
+func (s *Sink) aboutRoutingKey(err error) bool {
+	refusal, ok := errors.AsType[*amqp.Error](err)
+	_, fixed := s.routingKey.Fixed()
+	return ok && refusal.Code == amqp.AccessRefused && strings.Contains(refusal.Reason, "access to topic") && !fixed
+}
+
+// Check implements [relay.Sink]. The exchange must exist, and the user must be
+// allowed to publish to it. AMQP has no way to ask for its bindings.
 func (s *Sink) Check(ctx context.Context) error {
 	var problem error
-	err := s.connections.Use(ctx, func(_ context.Context, c *connection) bool {
-		// The default exchange cannot be asked for, but every virtual host has amq.direct.
-		exchange := cmp.Or(s.config.Exchange, "amq.direct")
-		problem = c.channel.ExchangeDeclarePassive(exchange, amqp.ExchangeDirect, true, false, false, false, nil)
-		if refusal, ok := errors.AsType[*amqp.Error](problem); ok && refusal.Code == amqp.AccessRefused && s.config.Exchange == "" {
-			problem = nil
-		} else if problem != nil {
-			problem = fmt.Errorf("exchange %q: %w", s.config.Exchange, problem)
+	err := s.connections.Use(ctx, func(ctx context.Context, c *connection) bool {
+		if problem = s.check(c.conn); problem != nil {
+			problem = fmt.Errorf("exchange %q: %w", s.config.Exchange, cmp.Or(ctx.Err(), problem))
 		}
 		return c.Alive()
 	})
 	return cmp.Or(err, problem)
+}
+
+// check publishes in a transaction that it rolls back. RabbitMQ judges a publish
+// when it arrives, and delivers it at the commit.
+func (s *Sink) check(conn *amqp.Connection) error {
+	channel, err := conn.Channel()
+	if err != nil {
+		return err
+	}
+	defer func() { _ = channel.Close() }()
+	closed := channel.NotifyClose(make(chan *amqp.Error, 1))
+	routingKey, fixed := s.routingKey.Fixed()
+	if err = channel.Tx(); err != nil {
+		return err
+	}
+	if err = channel.Publish(s.config.Exchange, routingKey, false, false, amqp.Publishing{}); err == nil {
+		err = channel.TxRollback()
+	}
+	if err != nil && channel.IsClosed() {
+		if reason := <-closed; reason != nil {
+			err = reason
+		}
+	}
+	if err == nil && fixed && s.config.Exchange == "" {
+		// Here the routing key names a queue. The user need not be allowed to ask for it.
+		_, err := channel.QueueDeclarePassive(routingKey, true, false, false, false, nil)
+		if refusal, ok := errors.AsType[*amqp.Error](err); ok && refusal.Code == amqp.NotFound {
+			return err
+		}
+	}
+	if s.aboutRoutingKey(err) {
+		return nil
+	}
+	return err
 }
 
 // Close implements [relay.Sink].

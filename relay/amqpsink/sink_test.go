@@ -32,8 +32,9 @@ type rabbit struct {
 
 const definitions = `{
 	"vhosts": [{"name": "/"}],
-	"users": [{"name": "app", "password": "secret", "tags": ""}],
-	"permissions": [{"user": "app", "vhost": "/", "configure": ".*", "write": ".*", "read": ".*"}],
+	"users": [{"name": "app", "password": "secret", "tags": ""}, {"name": "reader", "password": "secret", "tags": ""}],
+	"permissions": [{"user": "app", "vhost": "/", "configure": ".*", "write": ".*", "read": ".*"},
+		{"user": "reader", "vhost": "/", "configure": ".*", "write": "^$", "read": ".*"}],
 	"topic_permissions": [{"user": "app", "vhost": "/", "exchange": "amq.topic", "write": "^(?!forbidden)", "read": ".*"}]}`
 
 func startRabbitMQ(t *testing.T) rabbit {
@@ -116,7 +117,10 @@ func (r rabbit) take(t *testing.T, queue string) (messages []relay.Message) {
 			}
 			require.Equal(t, amqp.Persistent, delivery.DeliveryMode)
 			require.Equal(t, delivery.MessageId, headers["Postern-Id"])
-			messages = append(messages, relay.Message{ID: delivery.MessageId, Key: headers["Postern-Key"], Headers: headers, Payload: delivery.Body})
+			messages = append(messages, relay.Message{
+				ID: delivery.MessageId, Key: headers["Postern-Key"],
+				Position: headers["Postern-Position"], Headers: headers, Payload: delivery.Body,
+			})
 		}
 	})
 	return messages
@@ -151,8 +155,27 @@ func TestRabbitMQ(t *testing.T) {
 	})
 	t.Run("FullQueue", func(t *testing.T) {
 		r.declare(t, "small", amqp.Table{"x-max-length": int32(1), "x-overflow": "reject-publish"})
-		assert.Contains(t, sinkenv.Write(t, open(t, r.url), "stored unavailable unavailable",
-			sinkenv.Message("small", "k", "1"), sinkenv.Message("small", "k", "2"), sinkenv.Message("small", "k", "3")), "full")
+		r.declare(t, "roomy", nil)
+		sink, refused := open(t, r.url), sinkenv.Message("small", "k", "2")
+		assert.Contains(t, sinkenv.Write(t, sink, "stored failed skipped", sinkenv.Message("small", "k", "1"), refused, sinkenv.Message("small", "k", "3")), "full")
+		sinkenv.Write(t, sink, "failed", refused)
+		// A second refused message shows that the queue is the cause.
+		sinkenv.Write(t, sink, "unavailable unavailable skipped stored stored", refused, sinkenv.Message("small", "", "4"),
+			sinkenv.Message("roomy", "k", "5"), sinkenv.Message("roomy", "other", "6"), sinkenv.Message("roomy", "other", "7"))
+	})
+	t.Run("SlowLink", func(t *testing.T) {
+		r.declare(t, "slow", nil)
+		sink := open(t, "amqp://app:secret@"+sinkenv.SlowLink(t, r.address, 100<<10)+"?timeout=3s")
+		sinkenv.TimesOut(t, sink, sinkenv.Bulk("slow", 100, 100<<10)...)
+		sinkenv.Write(t, sink, "stored", sinkenv.Bulk("slow", 1, 100)...)
+	})
+	t.Run("CheckDeliversNothing", func(t *testing.T) {
+		r.declare(t, "checked", nil)
+		for _, query := range []string{"?routing_key=checked", "?routing_key=checked&exchange=amq.topic", "?exchange=amq.topic"} {
+			require.NoError(t, open(t, r.url+query).Check(t.Context()))
+		}
+		sinkenv.Write(t, open(t, r.url), "stored", sinkenv.Message("checked", "", "1"))
+		assert.Len(t, r.take(t, "checked"), 1)
 	})
 	t.Run("TooLarge", func(t *testing.T) {
 		r.declare(t, "large", nil)
@@ -169,6 +192,9 @@ func TestRabbitMQ(t *testing.T) {
 	t.Run("Contract", func(t *testing.T) {
 		r.declare(t, sinktest.Subject, nil)
 		var taken []relay.Message
+		opener := func(url string) func(*testing.T) relay.Sink {
+			return func(t *testing.T) relay.Sink { return open(t, url) }
+		}
 		sinktest.Run(t, sinktest.Destination{
 			Open: func(t *testing.T) relay.Sink { return open(t, r.url) },
 			Read: func(t *testing.T) []relay.Message {
@@ -178,6 +204,16 @@ func TestRabbitMQ(t *testing.T) {
 			Stop: r.Kill, Start: r.Start,
 			Spoil:  func(m *relay.Message) { m.Subject = strings.Repeat("x", 256) },
 			OpenAt: func(t *testing.T, address string) relay.Sink { return open(t, "amqp://"+address) },
+			Refuse: func(m *relay.Message) { m.Subject = "unbound" },
+			Unwritable: map[string]func(*testing.T) relay.Sink{
+				"no right to write":        opener("amqp://reader:secret@" + r.address),
+				"no right to the exchange": opener("amqp://reader:secret@" + r.address + "?exchange=amq.topic"),
+				"no right to the key":      opener(r.url + "?exchange=amq.topic&routing_key=forbidden"),
+				"an internal exchange":     opener(r.url + "?exchange=amq.rabbitmq.trace"),
+				"no exchange":              opener(r.url + "?exchange=missing"),
+				"no queue":                 opener(r.url + "?routing_key=missing"),
+			},
+			TellsApart: true,
 		})
 	})
 }

@@ -43,6 +43,8 @@ func clientOptions(config Config) ([]kgo.Opt, error) {
 		kgo.RecordRetries(5),
 		kgo.AllowIdempotentProduceCancellation(),
 		kgo.UnknownTopicRetries(1),
+		// Otherwise a request may take 10 s to send, whatever the sink's timeout.
+		kgo.RequestTimeoutOverhead(min(max(config.Timeout, 10*time.Second), 15*time.Minute)),
 		kgo.MetadataMinAge(250 * time.Millisecond),
 	}
 	if config.TLS != nil {

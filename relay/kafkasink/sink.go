@@ -8,13 +8,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"regexp"
 	"strings"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
-	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/postern-outbox/postern/relay"
 	"github.com/postern-outbox/postern/relay/internal/connpool"
@@ -28,6 +28,7 @@ type Sink struct {
 	topic    nametemplate.Template
 	maxBytes int
 	clients  connpool.Pool[*client]
+	sampler  ordered.Sampler
 }
 
 // New checks the configuration. It does not connect.
@@ -44,7 +45,7 @@ func New(config Config) (*Sink, error) {
 	case config.MaxMessageBytes < 0 || config.MaxMessageBytes > 96<<20 || config.Timeout < 0:
 		return nil, errors.New("max_message_bytes must be at most 96MiB, and timeout must not be negative")
 	}
-	config.MaxMessageBytes = cmp.Or(config.MaxMessageBytes, 1_000_000)
+	config.MaxMessageBytes, config.Timeout = cmp.Or(config.MaxMessageBytes, 1_000_000), cmp.Or(config.Timeout, 30*time.Second)
 	options, err := clientOptions(config)
 	if err != nil {
 		return nil, err
@@ -53,7 +54,7 @@ func New(config Config) (*Sink, error) {
 		return nil, err
 	}
 	open := func(ctx context.Context) (*client, error) { return connect(ctx, config) }
-	return &Sink{topic: topic, maxBytes: config.MaxMessageBytes, clients: connpool.New(open, cmp.Or(config.Timeout, 30*time.Second))}, nil
+	return &Sink{topic: topic, maxBytes: config.MaxMessageBytes, clients: connpool.New(open, config.Timeout)}, nil
 }
 
 var topicForm = regexp.MustCompile(`^[\w.-]+$`)
@@ -72,6 +73,7 @@ func (s *Sink) Write(ctx context.Context, batch []relay.Message) []error {
 		Together: func(previous, next *kgo.Record) bool { return previous.Topic == next.Topic },
 		Send:     s.send,
 		MaxRound: maxRound,
+		Sampler:  &s.sampler,
 	}.Write(ctx, batch)
 }
 
@@ -85,7 +87,7 @@ func (s *Sink) record(m *relay.Message) (*kgo.Record, error) {
 	if err != nil {
 		return nil, relay.Reject(err)
 	}
-	r := &kgo.Record{Topic: topic, Value: m.Payload, Headers: make([]kgo.RecordHeader, 0, len(m.Headers)+4)}
+	r := &kgo.Record{Topic: topic, Value: m.Payload, Headers: make([]kgo.RecordHeader, 0, len(m.Headers)+5)}
 	if r.Value == nil {
 		r.Value = []byte{} // Nil would be a tombstone.
 	}
@@ -109,7 +111,7 @@ func (s *Sink) send(ctx context.Context, records []*kgo.Record) (outcomes []erro
 		outcomes, reuse = c.produce(ctx, records), true
 		for i, err := range outcomes {
 			if err != nil {
-				outcomes[i], reuse = s.judge(records[i].Topic, cmp.Or(ctx.Err(), err)), false
+				outcomes[i], reuse = s.judge(records[i].Topic, len(records), cmp.Or(ctx.Err(), err)), false
 			}
 		}
 		return reuse
@@ -120,40 +122,25 @@ func (s *Sink) send(ctx context.Context, records []*kgo.Record) (outcomes []erro
 	return outcomes
 }
 
-func (s *Sink) judge(topic string, err error) error {
+// judge turns the error of a record in a round of n into its outcome.
+func (s *Sink) judge(topic string, n int, err error) error {
 	err = fmt.Errorf("write to topic %s: %w", topic, err)
+	if errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded) {
+		return ordered.TimedOut(n, err)
+	}
 	kafkaErr, _ := errors.AsType[*kerr.Error](err)
 	switch kafkaErr {
 	case kerr.MessageTooLarge, kerr.RecordListTooLarge, kerr.InvalidRecord:
 		return ordered.Bisect(relay.Reject(err))
+	case kerr.CorruptMessage, kerr.PolicyViolation:
+		// The first is an older broker's answer to a record without a key in a compacted topic.
+		return ordered.Bisect(err)
 	case kerr.UnknownTopicOrPartition, kerr.UnknownTopicID, kerr.TopicAuthorizationFailed, kerr.InvalidTopicException:
 		if _, fixed := s.topic.Fixed(); !fixed {
 			return err // Other messages may have better topics.
 		}
 	}
 	return relay.Unavailable(err)
-}
-
-// Check implements [relay.Sink]. A topic that is not a template must exist.
-func (s *Sink) Check(ctx context.Context) error {
-	request := &kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{}}
-	name, fixed := s.topic.Fixed()
-	if fixed {
-		request.Topics = append(request.Topics, kmsg.MetadataRequestTopic{Topic: &name})
-	}
-	var problem error
-	err := s.clients.Use(ctx, func(ctx context.Context, c *client) bool {
-		var response *kmsg.MetadataResponse
-		if response, problem = request.RequestWith(ctx, c); problem != nil {
-			problem = fmt.Errorf("reach Kafka: %w", problem)
-			return false
-		}
-		if fixed && len(response.Topics) == 1 && response.Topics[0].ErrorCode != 0 {
-			problem = fmt.Errorf("topic %s: %w", name, kerr.ErrorForCode(response.Topics[0].ErrorCode))
-		}
-		return true
-	})
-	return cmp.Or(err, problem)
 }
 
 // Close implements [relay.Sink].

@@ -1,15 +1,18 @@
 package kafkasink_test
 
 import (
+	"bytes"
 	"context"
 	"crypto/rand"
 	"fmt"
 	"net"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -77,7 +80,9 @@ func (c *cluster) read(t *testing.T) (messages []relay.Message) {
 		}
 		require.NotNil(t, r.Value, "a tombstone")
 		require.Equal(t, string(r.Key), headers["Postern-Key"])
-		messages = append(messages, relay.Message{ID: headers["Postern-Id"], Key: string(r.Key), Headers: headers, Payload: r.Value})
+		messages = append(messages, relay.Message{
+			ID: headers["Postern-Id"], Key: string(r.Key), Position: headers["Postern-Position"], Headers: headers, Payload: r.Value,
+		})
 	}
 	return messages
 }
@@ -94,7 +99,98 @@ func TestContract(t *testing.T) {
 		Read: c.read, Stop: func(*testing.T) { c.Close() }, Start: c.start,
 		Spoil:  func(m *relay.Message) { m.Payload = make([]byte, 2<<20) },
 		OpenAt: func(t *testing.T, address string) relay.Sink { return open(t, "kafka://"+address) },
+		Refuse: func(m *relay.Message) { m.Subject = "missing" },
+		Fill: func(*testing.T) func() {
+			var full atomic.Bool
+			full.Store(true)
+			c.refuse(kerr.NotEnoughReplicas, func(kmsg.RecordBatch) bool { return full.Load() })
+			return func() { full.Store(false) }
+		},
+		Unwritable: map[string]func(*testing.T) relay.Sink{
+			"no topic": func(t *testing.T) relay.Sink { return open(t, "kafka://"+c.address+"/missing") },
+		},
+		TellsApart: true,
 	})
+}
+
+// refuse answers with an error each produce request that holds a matching batch.
+func (c *cluster) refuse(refusal *kerr.Error, matches func(kmsg.RecordBatch) bool) {
+	c.ControlKey(kmsg.Produce.Int16(), func(request kmsg.Request) (kmsg.Response, error, bool) {
+		c.KeepControl()
+		produce, _ := request.(*kmsg.ProduceRequest)
+		response, refused := &kmsg.ProduceResponse{Version: produce.Version}, false
+		for _, topic := range produce.Topics {
+			answer := kmsg.ProduceResponseTopic{Topic: topic.Topic, TopicID: topic.TopicID}
+			for _, partition := range topic.Partitions {
+				var batch kmsg.RecordBatch
+				refused = refused || batch.ReadFrom(partition.Records) == nil && matches(batch)
+				answer.Partitions = append(answer.Partitions, kmsg.NewProduceResponseTopicPartition())
+				last := &answer.Partitions[len(answer.Partitions)-1]
+				last.Partition, last.ErrorCode = partition.Partition, refusal.Code
+			}
+			response.Topics = append(response.Topics, answer)
+		}
+		if !refused {
+			return nil, nil, false
+		}
+		return response, nil, true
+	})
+}
+
+func TestACorruptRecordFailsAlone(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t)
+	c.refuse(kerr.CorruptMessage, func(batch kmsg.RecordBatch) bool { return bytes.Contains(batch.Records, []byte("keyless")) })
+	text := sinkenv.Write(t, open(t, "kafka://"+c.address+"?compression=none"), "stored failed stored",
+		message("k", "1"), message("", "keyless"), message("other", "3"))
+	assert.Contains(t, text, "CORRUPT_MESSAGE")
+	assert.Len(t, c.read(t), 2)
+}
+
+func TestATopicsACL(t *testing.T) {
+	t.Parallel()
+	allow := func(topic string, operation kmsg.ACLOperation) kfake.ACL {
+		return kfake.ACL{Resource: kmsg.ACLResourceTypeTopic, Name: topic, Pattern: kmsg.ACLResourcePatternTypeLiteral, Operation: operation, Allow: true}
+	}
+	c := startCluster(t, kfake.EnableSASL(), kfake.EnableACLs(), kfake.SeedTopics(partitions, "readable"),
+		kfake.User("PLAIN", "app", "secret", allow(sinktest.Subject, kmsg.ACLOperationWrite), allow("readable", kmsg.ACLOperationRead)),
+		kfake.User("PLAIN", "reader", "secret", allow("readable", kmsg.ACLOperationRead)))
+	url := "kafka://app:secret@" + c.address
+	require.NoError(t, open(t, url).Check(t.Context()))
+	require.NoError(t, open(t, url+"/"+sinktest.Subject).Check(t.Context()))
+	assert.ErrorContains(t, open(t, url+"/readable").Check(t.Context()), "allow the operation Write")
+	assert.ErrorContains(t, open(t, "kafka://reader:secret@"+c.address).Check(t.Context()), "needs Write on a topic")
+	assert.Contains(t, sinkenv.Write(t, open(t, url), "failed skipped stored stored",
+		sinkenv.Message("readable", "k", "1"), message("k", "2"), message("other", "3"), message("other", "4")), "TOPIC_AUTHORIZATION_FAILED")
+}
+
+func TestCheckFindsTooFewReplicasInSync(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, kfake.BrokerConfigs(map[string]string{"min.insync.replicas": "2"}))
+	sink := open(t, "kafka://"+c.address+"/"+sinktest.Subject)
+	require.NoError(t, sink.Check(t.Context()))
+	client, err := kgo.NewClient(kgo.SeedBrokers(c.address))
+	require.NoError(t, err)
+	defer client.Close()
+	metadata, err := kmsg.NewPtrMetadataRequest().RequestWith(t.Context(), client)
+	require.NoError(t, err)
+	partition := &metadata.Topics[0].Partitions[0]
+	partition.Replicas, partition.ISR = []int32{partition.Leader, 7, 8}, []int32{partition.Leader}
+	c.ControlKey(kmsg.Metadata.Int16(), func(kmsg.Request) (kmsg.Response, error, bool) {
+		c.KeepControl()
+		return metadata, nil, true
+	})
+	assert.ErrorContains(t, sink.Check(t.Context()), "1 replicas in sync, and min.insync.replicas is 2")
+}
+
+func TestATimeoutIsToldAsOne(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t)
+	c.ControlKey(kmsg.Produce.Int16(), func(kmsg.Request) (kmsg.Response, error, bool) {
+		c.KeepControl()
+		return nil, nil, true
+	})
+	sinkenv.TimesOut(t, open(t, "kafka://"+c.address+"?timeout=1s"), sinkenv.Bulk(sinktest.Subject, 3, 10)...)
 }
 
 func TestKeysPickPartitionsAndAllReplicasAcknowledge(t *testing.T) {

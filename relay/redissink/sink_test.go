@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 	"github.com/redis/go-redis/v9/logging"
@@ -56,6 +57,7 @@ func (s server) read(t *testing.T) (messages []relay.Message) {
 		for _, entry := range entries {
 			field := func(name string) string { return fmt.Sprint(entry.Values[name]) }
 			m := relay.Message{ID: field("id"), Key: field("key"), Payload: []byte(field("payload"))}
+			m.Position, _ = entry.Values["position"].(string)
 			require.NoError(t, json.Unmarshal([]byte(field("headers")), &m.Headers))
 			require.Equal(t, stream, field("subject"))
 			messages = append(messages, m)
@@ -71,11 +73,31 @@ func (s server) do(t *testing.T, command ...any) {
 
 func TestContract(t *testing.T) {
 	s := startRedis(t)
+	s.do(t, "SET", "string", "x")
+	unwritable := map[string]func(*testing.T) relay.Sink{}
+	for user, rights := range map[string][]any{
+		"no-multi": {"~*", "+@write"},
+		"no-exec":  {"~*", "+@write", "+multi"},
+		"no-xadd":  {"~*", "+@transaction"},
+		"no-wait":  {"~*", "+@write", "+@transaction", "-wait"},
+		"no-key":   {"~other", "+@all"},
+		"no-type":  {"~*", "+@write", "+@transaction"},
+	} {
+		s.do(t, append([]any{"ACL", "SETUSER", user, "on", ">pw", "+select"}, rights...)...)
+		query := map[string]string{"no-wait": "?replicas=1", "no-key": "?stream=contract", "no-type": "?stream=string"}[user]
+		unwritable[user] = func(t *testing.T) relay.Sink { return open(t, "redis://"+user+":pw@"+s.address+"/3"+query) }
+	}
 	sinktest.Run(t, sinktest.Destination{
 		Open: func(t *testing.T) relay.Sink { return open(t, s.url) },
 		Read: s.read, Stop: s.Kill, Start: s.Start,
 		Spoil:  func(m *relay.Message) { m.Subject = strings.Repeat("x", 2000) },
 		OpenAt: func(t *testing.T, address string) relay.Sink { return open(t, "redis://"+address) },
+		Refuse: func(m *relay.Message) { m.Subject = "string" },
+		Fill: func(t *testing.T) func() {
+			s.do(t, "CONFIG", "SET", "maxmemory", "1")
+			return func() { s.do(t, "CONFIG", "SET", "maxmemory", "0") }
+		},
+		Unwritable: unwritable, TellsApart: true,
 	})
 }
 
@@ -102,6 +124,40 @@ func TestOneStreamRefuses(t *testing.T) {
 	assert.ErrorContains(t, fixed.Check(t.Context()), "WRONGTYPE")
 }
 
+func TestAUserWithoutMulti(t *testing.T) {
+	s := startRedis(t)
+	s.do(t, "ACL", "SETUSER", "writer", "on", ">pw", "~*", "+@write", "+select")
+	sink, m := open(t, "redis://writer:pw@"+s.address+"/3"), sinkenv.Message("s", "", "1")
+	assert.ErrorContains(t, sink.Check(t.Context()), "ACL SETUSER writer +xadd +multi +exec +select")
+	for range 3 {
+		assert.Contains(t, sinkenv.Write(t, sink, "unavailable", m), "'multi'")
+	}
+	assert.Empty(t, s.read(t))
+
+	s.do(t, "ACL", "SETUSER", "writer", "+multi", "+exec")
+	require.NoError(t, sink.Check(t.Context()))
+	s.do(t, "ACL", "SETUSER", "writer", "-multi", "-exec")
+	sinkenv.Write(t, sink, "stored", m)
+	sinkenv.Write(t, sink, "unavailable", m)
+	assert.Len(t, s.read(t), 1)
+}
+
+func TestAnEntryOverTheServersLimitFailsAlone(t *testing.T) {
+	s := startRedis(t, "--proto-max-bulk-len", "1mb")
+	for _, size := range []int{1<<20 + 1, 20 << 20} {
+		assert.Contains(t, sinkenv.Write(t, open(t, s.url), "stored failed skipped stored", sinkenv.Message("s", "k", "1"),
+			sinkenv.Message("s", "k", strings.Repeat("x", size)), sinkenv.Message("s", "k", "3"), sinkenv.Message("s", "", "4")), "proto-max-bulk-len")
+	}
+	assert.Len(t, s.read(t), 4)
+}
+
+func TestASlowLinkTimesOutAndTakesLess(t *testing.T) {
+	s := startRedis(t)
+	sink := open(t, "redis://:secret@"+sinkenv.SlowLink(t, s.address, 100<<10)+"?timeout=2s")
+	sinkenv.TimesOut(t, sink, sinkenv.Bulk("s", 100, 100<<10)...)
+	sinkenv.Write(t, sink, "stored", sinkenv.Bulk("s", 1, 100)...)
+}
+
 func TestFullServerStoresNoPartOfAKey(t *testing.T) {
 	s := startRedis(t, "--maxmemory", "4mb")
 	batch := make([]relay.Message, 50)
@@ -114,12 +170,26 @@ func TestFullServerStoresNoPartOfAKey(t *testing.T) {
 
 func TestReplicas(t *testing.T) {
 	s, m := startRedis(t), sinkenv.Message("s", "", "1")
-	assert.Contains(t, sinkenv.Write(t, open(t, s.url+"?replicas=1&timeout=3s"), "unavailable", m), "0 of 1 replicas")
+	sink := open(t, s.url+"?replicas=1&timeout=2s")
+	for range 2 {
+		assert.Contains(t, sinkenv.Write(t, sink, "unavailable", m), "0 of 1 replicas")
+	}
+	assert.Len(t, s.read(t), 1, "a retry must not add a copy that no replica can get")
+	assert.ErrorContains(t, sink.Check(t.Context()), "0 of 1 replicas")
 	_, port, _ := strings.Cut(s.address, ":")
 	replica := startRedis(t, "--replicaof", "127.0.0.1", port, "--masterauth", "secret")
 	sinkenv.Write(t, open(t, s.url+"?replicas=1"), "stored", m)
 	assert.Len(t, replica.read(t), 2)
 	assert.Contains(t, sinkenv.Write(t, open(t, replica.url), "unavailable", m), "READONLY")
+	assert.ErrorContains(t, open(t, replica.url).Check(t.Context()), "READONLY")
+
+	// A replica that is connected, but has not got this write, does not count.
+	thaw := replica.Freeze(t)
+	for range 2 {
+		sinkenv.Write(t, open(t, s.url+"?replicas=1&timeout=2s"), "unavailable", m)
+	}
+	thaw()
+	require.Eventually(t, func() bool { return sink.Write(t.Context(), []relay.Message{m})[0] == nil }, time.Minute, 10*time.Millisecond)
 }
 
 func TestMaxLen(t *testing.T) {

@@ -46,6 +46,14 @@ type bisectError struct{ error }
 // fails in a round of its own gets err.
 func Bisect(err error) error { return bisectError{err} }
 
+type partialError struct{ error }
+
+func (e partialError) Unwrap() error { return e.error }
+
+// Partial is [relay.Unavailable] for a part of the destination, such as one
+// queue. The rest of the batch is still sent.
+func Partial(err error) error { return partialError{relay.Unavailable(err)} }
+
 // IsUnavailable reports whether an outcome is about the destination as a whole.
 func IsUnavailable(err error) bool {
 	var unavailable *relay.UnavailableError
@@ -95,7 +103,7 @@ func (p *progress[T]) fail(i int, err error) {
 	if key := p.batch[i].Key; key != "" && !p.blocked(i) {
 		p.firstFailure[key] = i
 	}
-	if p.down == nil && IsUnavailable(err) {
+	if _, partial := errors.AsType[partialError](err); p.down == nil && IsUnavailable(err) && !partial {
 		p.down = err
 	}
 }
