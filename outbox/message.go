@@ -31,7 +31,9 @@ type Message struct {
 	DeliverAt time.Time
 
 	// DedupKey makes the publish a no-op while the queue holds a message with the
-	// same one. It also names the message for [Publisher.Cancel].
+	// same one. That message then starts only after this transaction has ended,
+	// unless a subscriber has it already, or has waited 15 s for it. DedupKey also
+	// names the message for [Publisher.Cancel].
 	DedupKey string
 }
 

@@ -15,6 +15,7 @@ DECLARE
     dues       timestamptz[];
     duplicates integer[] := '{}';
     counter    regclass;
+    left_out   record; -- the copies that were not stored, as parallel arrays
 BEGIN
     IF delays_us IS NOT NULL OR deliver_ats IS NOT NULL THEN
         dues := ARRAY(
@@ -46,13 +47,13 @@ BEGIN
     counter := (quote_ident(@name@) || '.message_order')::regclass;
     WITH routed AS MATERIALIZED (
         SELECT nextval(counter) AS seq, r.* FROM (
-            SELECT u.n::integer, d.queue, u.dedup_key,
+            SELECT u.n::integer, d.queue, u.dedup_key, cardinality(bound.queues) AS copies,
                    CASE WHEN d.queue = u.queue THEN u.subject ELSE coalesce(u.subject, u.queue) END AS subject
             FROM unnest(queues, subjects, dedup_keys) WITH ORDINALITY AS u(queue, subject, dedup_key, n),
             LATERAL (
-                SELECT array_agg(DISTINCT b.target) AS targets, bool_or(b.move) AS moved FROM @schema@.bindings b
-                WHERE b.source = u.queue AND coalesce(u.subject, u.queue) ~ b.regex) bound,
-            unnest(CASE WHEN bound.moved THEN bound.targets ELSE bound.targets || u.queue END) AS d(queue)
+                SELECT array_agg(DISTINCT b.target) || CASE WHEN bool_or(b.move) THEN '{}' ELSE ARRAY[u.queue] END AS queues
+                FROM @schema@.bindings b WHERE b.source = u.queue AND coalesce(u.subject, u.queue) ~ b.regex) bound,
+            unnest(bound.queues) AS d(queue)
             ORDER BY u.n) r
     ), stored AS (
         INSERT INTO @schema@.messages AS m (seq, created_at, queue, id, payload, key, subject, headers, due_at, dedup_key)
@@ -61,15 +62,35 @@ BEGIN
         ON CONFLICT (dedup_key, queue) WHERE dedup_key IS NOT NULL DO NOTHING
         RETURNING m.seq, m.queue
     )
-    SELECT ARRAY(SELECT DISTINCT s.queue FROM stored s),
-           ARRAY(SELECT r.n FROM routed r GROUP BY r.n HAVING NOT bool_or(r.seq IN (SELECT s.seq FROM stored s)) ORDER BY r.n)
-    INTO queues, duplicates;
+    SELECT ARRAY(SELECT DISTINCT s.queue FROM stored s) AS woken, array_agg(r.n) AS ns, array_agg(r.copies) AS copies,
+           array_agg(r.seq) AS seqs, array_agg(r.queue) AS queues, array_agg(r.subject) AS subjects, array_agg(r.dedup_key) AS dedup_keys
+    INTO left_out FROM routed r WHERE r.dedup_key IS NOT NULL AND r.seq NOT IN (SELECT s.seq FROM stored s);
+    queues := left_out.woken;
+
+    IF left_out.ns IS NOT NULL THEN
+        DECLARE
+            ns integer[] := left_out.ns;
+            i  integer;
+        BEGIN
+            FOREACH i IN ARRAY @schema@._hold_back(left_out.queues, left_out.dedup_keys) LOOP
+                IF @schema@._replace_gone(left_out.seqs[i], moment, left_out.queues[i], ids[ns[i]], payloads[ns[i]], keys[ns[i]],
+                                          left_out.subjects[i], header_sets[ns[i]]::jsonb, dues[ns[i]], left_out.dedup_keys[i]) THEN
+                    queues := queues || left_out.queues[i];
+                    ns[i] := NULL;
+                END IF;
+            END LOOP;
+            duplicates := ARRAY(
+                SELECT u.n FROM unnest(ns, left_out.copies) AS u(n, copies) WHERE u.n IS NOT NULL
+                GROUP BY u.n, u.copies HAVING count(*) = u.copies ORDER BY u.n);
+        END;
+    END IF;
     PERFORM @schema@._wake(queues, wake);
     RETURN duplicates;
 END
 $$;
 
 -- Publishes one message and returns its id, or null if dedup_key made it a no-op.
+-- The message that waits under that key then starts only after this transaction.
 CREATE OR REPLACE FUNCTION @schema@.publish(
     queue text, payload bytea, key text DEFAULT NULL, subject text DEFAULT NULL, headers jsonb DEFAULT NULL,
     id text DEFAULT NULL, delay interval DEFAULT NULL, deliver_at timestamptz DEFAULT NULL,

@@ -6,3 +6,6 @@ ALTER TABLE @schema@.messages
     ADD failures      integer,     -- null before the first
     ADD failing_since timestamptz, -- the first failure
     ADD failed_at     timestamptz; -- the last
+
+-- When a claim first found the message held back by a duplicate publish; see _hold_back.
+ALTER TABLE @schema@.messages ADD held_since timestamptz;
