@@ -9,7 +9,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/postern-outbox/postern/relay"
-	"github.com/postern-outbox/postern/relay/internal/sinkenv"
 )
 
 // fromStream returns a message with the id "a", which its stream has reused.
@@ -62,13 +61,4 @@ func TestAReusedIDIsStoredWhenTheFirstCannotBeRead(t *testing.T) {
 	require.NoError(t, stream.DeleteMsg(t.Context(), 1))
 	expect(t, open(t, admin), "stored", fromStream("S:3:3", "z"))
 	assert.Equal(t, []string{"S@S%3A2%3A2:a y", "S@S%3A3%3A3:a z"}, storedIDs(t, admin))
-}
-
-func TestASlowLinkTimesOutAndTakesLess(t *testing.T) {
-	t.Parallel()
-	srv := startServer(t, nil)
-	createStream(t, srv.URL(), orders)
-	sink := open(t, "nats://"+sinkenv.SlowLink(t, srv.Addr(), 100<<10)+"?timeout=200ms")
-	sinkenv.TimesOut(t, sink, sinkenv.Bulk("orders", 2, 900<<10)...)
-	storeAll(t, sink, sinkenv.Bulk("orders", 1, 100))
 }

@@ -52,6 +52,8 @@ type write struct {
 	// next holds the following message of each one's key, or zero.
 	next     []int32
 	inFlight int
+	// flushed says that the server has received every message in flight.
+	flushed bool
 	// doubts lists the messages whose acknowledgement needs a closer look.
 	doubts []doubt
 
@@ -143,9 +145,13 @@ func (w *write) exchange(ctx context.Context) error {
 			w.receive(reply)
 			w.receiveWaiting()
 		case <-silence.C:
-			if quiet++; quiet >= 4 {
+			if quiet++; quiet < 4 {
+				continue
+			}
+			if !w.stillSending(ctx) {
 				return natsconn.ErrSilence
 			}
+			quiet = 0
 		case <-denial:
 			denial = conn.Denial()
 			w.settleDenied()
@@ -155,6 +161,20 @@ func (w *write) exchange(ctx context.Context) error {
 			return relay.Unavailable(ctx.Err())
 		}
 	}
+}
+
+// stillSending waits until the server has all that was sent, and reports whether
+// that took long. Writes share a connection, so on a slow link one hears nothing
+// while it queues behind another. A dead link ends the wait by being silent.
+func (w *write) stillSending(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, time.Hour) // The client wants a deadline.
+	defer cancel()
+	began := time.Now()
+	if w.flushed || w.box.conn.FlushWithContext(ctx) != nil {
+		return false
+	}
+	w.flushed = true
+	return time.Since(began) > w.sink.config.Timeout/4 || len(w.box.replies) > 0
 }
 
 // publish sends a message or rejects it. An error is the connection's.
@@ -179,6 +199,7 @@ func (w *write) publish(i int32) error {
 	case err == nil:
 		w.outcomes[i] = errInFlight
 		w.inFlight++
+		w.flushed = false
 	case errors.Is(err, nats.ErrMaxPayload):
 		w.outcomes[i] = relay.Reject(fmt.Errorf("the payload (%d bytes) and headers exceed the NATS server's max_payload of %d bytes",
 			len(m.Payload), w.box.conn.MaxPayload()))
