@@ -163,6 +163,7 @@ func TestRabbitMQ(t *testing.T) {
 		sinkenv.Write(t, sink, "unavailable unavailable skipped stored stored", refused, sinkenv.Message("small", "", "4"),
 			sinkenv.Message("roomy", "k", "5"), sinkenv.Message("roomy", "other", "6"), sinkenv.Message("roomy", "other", "7"))
 	})
+	t.Run("SlowConsumer", func(t *testing.T) { backlogWaitsForAFullQueue(t, r) })
 	t.Run("SlowLink", func(t *testing.T) {
 		r.declare(t, "slow", nil)
 		sink := open(t, "amqp://app:secret@"+sinkenv.SlowLink(t, r.address, 100<<10)+"?timeout=3s")
