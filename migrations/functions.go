@@ -12,9 +12,11 @@ import (
 // needs a new step, even an empty one. Steps 2 to 6 create the first release's
 // functions, which these replace.
 
-// functionsSQL defines every function, in any order.
+// functionsSQL defines every function, in any order. quote_all_identifiers would
+// change how a function's search_path is stored, which [Check] compares.
 func functionsSQL() string {
-	return "SET LOCAL check_function_bodies = off;\n\n" + concatenate("functions/*.sql") + "\n" + forAddedFunctions(extendGrantsSQL)
+	return "SET LOCAL check_function_bodies = off;\nSET LOCAL quote_all_identifiers = off;\n\n" +
+		concatenate("functions/*.sql") + "\n" + forAddedFunctions(extendGrantsSQL)
 }
 
 // extendGrantsSQL gives a new function to the roles that were given all functions,
