@@ -112,8 +112,7 @@ func refusedAlone(t *trial) {
 	t.expect(stored)
 }
 
-// sharedID writes what two queues with one id give, and a stream that reuses an
-// id. Nothing else sets these messages apart.
+// sharedID writes what two queues with one id give, and a stream that reuses one.
 func sharedID(t *trial) {
 	if !t.TellsApart {
 		return
