@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"strings"
 	"testing"
 	"time"
@@ -179,6 +180,52 @@ func TestAMessageWithTheNumberOfADeadLetterIsRenumbered(t *testing.T) {
 	requireMended(t, o, "sequence message_order")
 	o.Reject("q", "no")
 	require.True(t, holds(t, o, `array_agg(id ORDER BY seq) = '{old,new1,new2}' FROM @schema@.dead_letters`))
+}
+
+// lines passes on what a logger writes, and drops what nobody reads.
+type lines chan string
+
+func (l lines) Write(line []byte) (int, error) {
+	select {
+	case l <- string(line):
+	default:
+	}
+	return len(line), nil
+}
+
+func TestDeadLetteringUnderATakenNumberNamesTheSequence(t *testing.T) {
+	t.Parallel()
+	o := testqueue.New(t)
+	o.Publish("q", "k", "new")
+	logged := make(lines, 100)
+	ctx, cancel := context.WithTimeout(t.Context(), testqueue.Patience)
+	defer cancel()
+	stopped := make(chan error, 1)
+	go func() {
+		stopped <- o.Subscribe(ctx, subscriber.Config{Queue: "q", ShutdownTimeout: time.Second, Logger: slog.New(slog.NewTextHandler(logged, nil)),
+			Handler: func(ctx context.Context, _ *subscriber.Message) error {
+				// A restore under the running subscriber.
+				_, err := o.Pool.Exec(ctx, o.SQL(`INSERT INTO @schema@.dead_letters (seq, created_at, died_at, attempts, holds_key, queue, id, error, payload)
+					VALUES (1, now() - interval '1 day', now(), 1, false, 'q', 'old', 'no', '') ON CONFLICT DO NOTHING`))
+				return subscriber.Reject(errors.Join(err, errors.New("no")))
+			}})
+	}()
+	for said := ""; !strings.Contains(said, "sequence message_order"); {
+		select {
+		case said = <-logged:
+		case err := <-stopped:
+			require.ErrorContains(t, err, "sequence message_order")
+			said = err.Error()
+			stopped <- err
+		}
+		require.NotContains(t, said, "duplicate key")
+	}
+	cancel()
+	<-stopped
+
+	requireMended(t, o, "sequence message_order")
+	o.Reject("q", "no")
+	require.True(t, holds(t, o, `array_agg(id ORDER BY seq) = '{old,new}' FROM @schema@.dead_letters`))
 }
 
 func TestCheckingTheSequenceReadsABoundedNumberOfPages(t *testing.T) {

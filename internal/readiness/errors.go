@@ -3,6 +3,7 @@ package readiness
 import (
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -40,6 +41,10 @@ func Explain(name schema.Name, err error) error {
 		return fmt.Errorf("the database's encoding cannot hold the queue's name, or holds text that UTF-8 cannot (%w): %w", err, errEncoding)
 	case hiddenRows:
 		return fmt.Errorf("%s: %w", pgErr.Message, ErrHidden)
+	case pgerrcode.ObjectNotInPrerequisiteState:
+		if strings.Contains(pgErr.Message, "message_order") {
+			return sequenceBehind(name)
+		}
 	case pgerrcode.UniqueViolation:
 		if pgErr.ConstraintName == "messages_pkey" || pgErr.ConstraintName == "dead_letters_pkey" {
 			return sequenceBehind(name)
