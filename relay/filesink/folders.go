@@ -31,7 +31,7 @@ func (s *Sink) makeRoot() error {
 		if writable(dir) != nil {
 			continue
 		}
-		if err := s.syncDir(dir); err != nil && !errors.Is(err, fs.ErrPermission) {
+		if err := (*s.syncDir)(dir); err != nil && !errors.Is(err, fs.ErrPermission) {
 			return err
 		}
 	}

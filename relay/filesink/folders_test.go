@@ -20,7 +20,7 @@ func TestEveryFolderAboveAFileIsSynced(t *testing.T) {
 	require.NoError(t, err)
 	var synced sync.Map
 	failure := errors.New("the disk failed")
-	sink.syncDir = func(path string) error {
+	*sink.syncDir = func(path string) error {
 		if failure == nil {
 			synced.Store(path, true)
 		}

@@ -36,8 +36,8 @@ const (
 // Sink is a [relay.Sink] for one directory, which several sinks may share.
 type Sink struct {
 	config Config
-	// syncDir is a field so that a test can see what is synced.
-	syncDir func(path string) error
+	// syncDir lets a test see what is synced. A pointer keeps Sink comparable.
+	syncDir *func(path string) error
 	sampler ordered.Sampler
 
 	mu        sync.Mutex
@@ -56,7 +56,7 @@ func New(config Config) (*Sink, error) {
 	if config.Dir, err = filepath.Abs(config.Dir); err != nil {
 		return nil, fmt.Errorf("find the directory: %w", err)
 	}
-	return &Sink{config: config, syncDir: syncDir}, nil
+	return &Sink{config: config, syncDir: new(syncDir)}, nil
 }
 
 // Write implements [relay.Sink].
@@ -145,7 +145,7 @@ func (s *Sink) store(ctx context.Context, round []placed) (err error) {
 		}
 	}
 	if !s.config.NoSync {
-		if err := each(ctx, changed, func(dir string, _ bool) error { return s.syncDir(dir) }); err != nil {
+		if err := each(ctx, changed, func(dir string, _ bool) error { return (*s.syncDir)(dir) }); err != nil {
 			return err
 		}
 	}

@@ -21,7 +21,7 @@ type Sink struct {
 	database, name string
 	sql            statements
 	pool           *sql.DB
-	db             table.Database
+	db             *table.Database
 	// maxPacket is the server's limit, as of the last inspection.
 	maxPacket atomic.Int64
 }
@@ -61,13 +61,13 @@ func New(config Config) (*Sink, error) {
 	s.pool = sql.OpenDB(connector)
 	s.pool.SetMaxIdleConns(16)
 	s.pool.SetConnMaxLifetime(time.Hour)
-	s.db = table.Database{Inspect: s.inspect, Diagnose: s.diagnose, Create: s.create, Begin: s.begin, Classify: classify}
+	s.db = &table.Database{Inspect: s.inspect, Diagnose: s.diagnose, Create: s.create, Begin: s.begin, Classify: classify}
 	return s, nil
 }
 
 // Write implements [relay.Sink].
 func (s *Sink) Write(ctx context.Context, batch []relay.Message) []error {
-	return s.table.Write(ctx, s.db, batch)
+	return s.table.Write(ctx, *s.db, batch)
 }
 
 func (s *Sink) create(ctx context.Context) error {
