@@ -5,9 +5,6 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/jackc/pgerrcode"
-	"github.com/jackc/pgx/v5/pgconn"
-
 	"github.com/postern-outbox/postern/internal/limits"
 	"github.com/postern-outbox/postern/migrations"
 	"github.com/postern-outbox/postern/outbox"
@@ -24,12 +21,12 @@ func checkQueue(queue string) error {
 	return nil
 }
 
-// explain names the step that failed, and puts the remedy in place of a missing table.
+// explain names the step that failed, and puts the schema's state in place of a missing table.
 func (b *Broker) explain(ctx context.Context, step string, err error) error {
 	if err == nil {
 		return nil
 	}
-	if e, ok := errors.AsType[*pgconn.PgError](err); ok && (e.Code == pgerrcode.InvalidSchemaName || e.Code == pgerrcode.UndefinedTable || e.Code == pgerrcode.UndefinedFunction) {
+	if errors.Is(err, migrations.ErrNotMigrated) {
 		if unready := migrations.Ready(ctx, b.pool, b.schema.String()); unready != nil {
 			err = unready
 		}

@@ -69,6 +69,14 @@ func TestAdministrationIsRightWhateverTheSessionsFormats(t *testing.T) {
 	}
 }
 
+func TestAgesAreNotRoundedByTheSession(t *testing.T) {
+	t.Parallel()
+	o := testqueue.On(t, testenv.Connect(t, testenv.URL(t), withSetting("extra_float_digits", "-15")))
+	o.Publish("orders", "", "a")
+	o.Age("orders", 1400*time.Hour)
+	require.Equal(t, 1400*time.Hour, o.Queue("orders").OldestAge.Truncate(time.Hour))
+}
+
 // A SQL_ASCII database stores whatever bytes its other clients send.
 func TestOneRowThatIsNotUTF8HidesNoOthers(t *testing.T) {
 	t.Parallel()

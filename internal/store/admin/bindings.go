@@ -27,11 +27,17 @@ func (db *DB) Bind(ctx context.Context, b Binding) error {
 
 // Unbind removes a binding, and reports whether it was there.
 func (db *DB) Unbind(ctx context.Context, b Binding) (bool, error) {
+	if err := db.requireVisible(ctx, everyQueue); err != nil {
+		return false, err
+	}
 	rows, err := db.change(ctx, unbindSQL, b.From, b.To, b.Subject)
 	return rows > 0, err
 }
 
 // Bindings returns every binding, sorted.
 func (db *DB) Bindings(ctx context.Context) ([]Binding, error) {
+	if err := db.requireVisible(ctx, everyQueue); err != nil {
+		return nil, err
+	}
 	return collect[Binding](ctx, db.read, bindingsSQL)
 }

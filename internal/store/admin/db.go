@@ -16,6 +16,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/postern-outbox/postern/internal/readiness"
 	"github.com/postern-outbox/postern/internal/schema"
 )
 
@@ -30,7 +31,7 @@ const limited = `SET LOCAL lock_timeout = '10s'; SET LOCAL idle_in_transaction_s
 
 // formats makes values travel as pgx reads and writes them, whatever the session's
 // settings. A SQL_ASCII database may hold any bytes, and would refuse to send those as UTF8.
-const formats = `SET LOCAL datestyle = 'ISO'; SET LOCAL bytea_output = 'hex';
+const formats = `SET LOCAL datestyle = 'ISO'; SET LOCAL bytea_output = 'hex'; SET LOCAL extra_float_digits = 1;
 SELECT set_config('client_encoding', CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END, true);`
 
 // batchRows bounds the rows that one transaction touches.
@@ -64,10 +65,10 @@ func (db *DB) run(ctx context.Context, begin string, f func(transaction) error) 
 	err := pgx.BeginTxFunc(ctx, db.pool, pgx.TxOptions{BeginQuery: begin + formats}, func(tx pgx.Tx) error {
 		return f(transaction{tx, db.schema})
 	})
-	if sqlState(err) == pgerrcode.UntranslatableCharacter {
+	if readiness.SQLState(err) == pgerrcode.UntranslatableCharacter {
 		return fmt.Errorf("%w; the database cannot hold this text, so leave the character out or use a UTF8 database", err)
 	}
-	return err
+	return readiness.Explain(db.schema, err)
 }
 
 // runner is [DB.read], [DB.write] or [DB.inspect].

@@ -52,6 +52,9 @@ type deadRow struct {
 // queue, outside any transaction. Those that die after it began do not match.
 // A batch whose visit times out comes again in smaller parts.
 func (db *DB) scanDead(ctx context.Context, f DeadFilter, limits batchLimits, visit func(queue string, seqs []int64) error) error {
+	if err := db.requireVisible(ctx, f.Queue); err != nil {
+		return err
+	}
 	at := DeadPosition{cmp.Or(f.Queue, f.After.Queue), f.After.Seq}
 	began, err := value[time.Time](ctx, db.read, `SELECT now()`)
 	if err != nil {

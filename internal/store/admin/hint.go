@@ -19,6 +19,9 @@ const nameSQL = `SELECT coalesce(
 // QueueHint explains a name that is a legal queue's but was probably meant as a
 // pattern or a table. It returns "" for any other, and for a queue that holds something.
 func (db *DB) QueueHint(ctx context.Context, queue string) (string, error) {
+	if err := db.requireVisible(ctx, queue); err != nil {
+		return "", err
+	}
 	var inUse, isTable bool
 	err := db.read(ctx, func(tx transaction) error { return tx.queryRow(ctx, nameSQL, queue).Scan(&inUse, &isTable) })
 	switch {

@@ -20,6 +20,9 @@ func (db *DB) Pause(ctx context.Context, queue string) error {
 
 // Resume undoes Pause and wakes the queue's subscribers.
 func (db *DB) Resume(ctx context.Context, queue string) error {
+	if err := db.requireVisible(ctx, queue); err != nil {
+		return err
+	}
 	_, err := db.change(ctx, resumeSQL, queue)
 	return err
 }

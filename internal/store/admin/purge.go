@@ -16,6 +16,9 @@ const (
 
 // Purge deletes the messages that wait in the queue as it begins. The count holds after an error too.
 func (db *DB) Purge(ctx context.Context, queue string) (total int64, err error) {
+	if err := db.requireVisible(ctx, queue); err != nil {
+		return 0, err
+	}
 	upto, err := db.lastSeq(ctx, queue)
 	if err != nil {
 		return 0, err

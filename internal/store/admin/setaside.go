@@ -42,6 +42,9 @@ const (
 // SetAside moves one message with this id to the dead letters, and counts the others
 // that have it. It waits up to patience for a lease to give the message back.
 func (db *DB) SetAside(ctx context.Context, queue, id string, patience time.Duration) (result SetAsideResult, others int, err error) {
+	if err := db.requireVisible(ctx, queue); err != nil {
+		return NotFound, 0, err
+	}
 	seq, count, err := db.search(ctx, queue, id)
 	if err != nil || count == 0 {
 		return NotFound, 0, err

@@ -61,6 +61,9 @@ func (db *DB) Status(ctx context.Context, queues []string) (statuses []QueueStat
 // readStatus lets no statement read many more than statementRows rows. It reads
 // fewer queues at once if that is enough, and only then less of each.
 func readStatus(ctx context.Context, tx transaction, queues []string, statementRows int) (statuses []QueueStatus, truncated bool, err error) {
+	if err := tx.requireVisible(ctx, queues...); err != nil {
+		return nil, false, err
+	}
 	if len(queues) == 0 {
 		if queues, err = pgx.CollectRows(tx.query(ctx, queuesSQL, maxStatusQueues+1), pgx.RowTo[string]); err != nil || len(queues) == 0 {
 			return nil, false, err

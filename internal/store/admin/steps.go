@@ -2,14 +2,13 @@ package admin
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
 	"github.com/jackc/pgerrcode"
-	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/postern-outbox/postern/internal/backoff"
+	"github.com/postern-outbox/postern/internal/readiness"
 )
 
 // smallestStepPatience is how long a step that cannot shrink is tried again. It
@@ -31,7 +30,7 @@ func (s *steps) do(ctx context.Context, most int, try func(size int) error) erro
 		if err == nil {
 			s.size.Succeeded(size, took)
 		}
-		if sqlState(err) != pgerrcode.QueryCanceled || ctx.Err() != nil {
+		if readiness.SQLState(err) != pgerrcode.QueryCanceled || ctx.Err() != nil {
 			return err
 		}
 		if s.size.TimedOut(size, took); size == 1 {
@@ -60,11 +59,4 @@ func (s *steps) each(ctx context.Context, seqs []int64, try func(part []int64) e
 // singleStep is [steps.do] for work that has one size.
 func singleStep(ctx context.Context, try func() error) error {
 	return new(steps).do(ctx, 1, func(int) error { return try() })
-}
-
-func sqlState(err error) string {
-	if e, ok := errors.AsType[*pgconn.PgError](err); ok {
-		return e.Code
-	}
-	return ""
 }
