@@ -69,8 +69,9 @@ func (r *rig) awaitShrunk(ctx context.Context, b backlog, goal int) error {
 	defer func() { closeConn(conn) }()
 	var left int
 	calmSince, movedAt, recorded := time.Now(), time.Now(), false
-	for ; ctx.Err() == nil; pause(ctx, 100*time.Millisecond) {
-		before := left
+	defer r.publishers.congested.Store(false)
+	for took := time.Duration(0); ctx.Err() == nil; pause(ctx, min(max(10*took, 100*time.Millisecond), time.Second)) {
+		before, asked := left, time.Now()
 		var err error
 		if conn == nil || conn.IsClosed() { // another fault may have taken the server away
 			conn, err = r.db.connect(ctx)
@@ -78,6 +79,8 @@ func (r *rig) awaitShrunk(ctx context.Context, b backlog, goal int) error {
 		if err == nil {
 			err = conn.QueryRow(ctx, `SELECT count(*) FROM postern.messages WHERE `+b.where, b.args...).Scan(&left)
 		}
+		took = time.Since(asked) // a count of a large outbox must not take the cores from its delivery
+		r.publishers.congested.Store(time.Since(calmSince) > r.lease+time.Second)
 		switch {
 		case err == nil && left <= goal:
 			return nil

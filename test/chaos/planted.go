@@ -32,7 +32,7 @@ var bugs = []bug{
 	{
 		name: "ack-before-sink",
 		bodies: map[string]string{
-			"_fetch": `WITH leased AS (SELECT * FROM postern._fetch_sound($1, $2)), acknowledged AS (
+			"_read_lease": `WITH leased AS (SELECT * FROM postern._read_lease_sound($1, $2)), acknowledged AS (
 					DELETE FROM postern.messages m WHERE m.queue = $1 AND $1 = 'relay' AND m.subject IS NULL
 					AND m.seq = ANY (ARRAY(SELECT l.seq FROM leased l)))
 				SELECT * FROM leased`,

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -37,6 +38,8 @@ type publishers struct {
 	stop func()
 
 	transactions, committed atomic.Int64
+	// congested holds the bulk publisher back, so that a rate beyond the machine makes a run longer but not endless.
+	congested atomic.Bool
 
 	mu       sync.Mutex
 	messages []check.Message
@@ -79,8 +82,8 @@ func startPublishers(ctx context.Context, url string, o options) (*publishers, e
 		rng := rand.New(rand.NewPCG(o.seed, briskPublishers+2))
 		for start := time.Now(); running.Err() == nil; {
 			began, n := time.Now(), bulk/2+rng.IntN(bulk/2)
-			if float64(p.committed.Load()+int64(n)) <= float64(o.rate)*time.Since(start).Seconds() {
-				_ = p.commit(ctx, randomMessages(rng, n)...)
+			if float64(p.committed.Load()+int64(n)) <= float64(o.rate)*time.Since(start).Seconds() && !p.congested.Load() {
+				_ = p.commit(ctx, bulkMessages(rng, n)...)
 			}
 			// It catches up at no more than the rate, lest the end of a fault bring a flood.
 			pause(running, time.Duration(n)*time.Second/time.Duration(o.rate)-time.Since(began))
@@ -180,6 +183,17 @@ func randomMessages(rng *rand.Rand, n int) []outbox.Message {
 	messages := make([]outbox.Message, n)
 	for i := range messages {
 		messages[i] = randomMessage(rng)
+	}
+	return messages
+}
+
+// bulkMessages have no hot keys. A key goes into JetStream one round trip at a time, which would bound the whole run.
+func bulkMessages(rng *rand.Rand, n int) []outbox.Message {
+	messages := randomMessages(rng, n)
+	for i := range messages {
+		for slices.Contains(hotKeys, messages[i].Key) {
+			messages[i].Key = randomKey(rng)
+		}
 	}
 	return messages
 }
