@@ -64,7 +64,8 @@ func ids(batch []relay.Message) []string {
 type tuning struct {
 	batchSize, maxAttempts int
 	maxBytes               int64
-	lease                  time.Duration
+	lease, giveUpAfter     time.Duration
+	retry                  subscriber.RetryPolicy
 }
 
 // fixture is a real source, and the means to fill and inspect it.
@@ -90,7 +91,12 @@ func forEachSource(t *testing.T, test func(t *testing.T, f fixture)) {
 	})
 }
 
-var quickRetry = subscriber.Constant(10 * time.Millisecond)
+func (c tuning) retryPolicy() subscriber.RetryPolicy {
+	if c.retry == nil {
+		return subscriber.Constant(10 * time.Millisecond)
+	}
+	return c.retry
+}
 
 type queue struct {
 	pool      *pgxpool.Pool
@@ -110,7 +116,8 @@ func newQueue(t *testing.T, pool *pgxpool.Pool, schema string) *queue {
 
 func (q *queue) source(c tuning) relay.Source {
 	return relay.QueueSource{Broker: q.broker, Subscriber: subscriber.Config{
-		Queue: "orders", BatchSize: c.batchSize, MaxAttempts: c.maxAttempts, MaxBytes: c.maxBytes, Lease: c.lease, Retry: quickRetry,
+		Queue: "orders", BatchSize: c.batchSize, MaxAttempts: c.maxAttempts, MaxBytes: c.maxBytes, Lease: c.lease,
+		Retry: c.retryPolicy(), GiveUpAfter: c.giveUpAfter,
 	}}
 }
 
@@ -170,7 +177,8 @@ func (s *stream) source(c tuning) relay.Source { return s.streamSource(c) }
 func (s *stream) streamSource(c tuning) relay.StreamSource {
 	return relay.StreamSource{
 		NATS: s.nats, Stream: "ORDERS", Consumer: "relay",
-		BatchSize: c.batchSize, MaxAttempts: c.maxAttempts, MaxBytes: c.maxBytes, AckWait: c.lease, Retry: quickRetry,
+		BatchSize: c.batchSize, MaxAttempts: c.maxAttempts, MaxBytes: c.maxBytes, AckWait: c.lease,
+		Retry: c.retryPolicy(), GiveUpAfter: c.giveUpAfter,
 	}
 }
 

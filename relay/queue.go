@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/postern-outbox/postern/broker"
+	"github.com/postern-outbox/postern/internal/breaker"
 	"github.com/postern-outbox/postern/subscriber"
 )
 
@@ -82,20 +83,7 @@ func (r *route) handleBatch(ctx context.Context, leased []*subscriber.Message) [
 	}
 	r.observe(PhaseMap, len(batch), time.Since(start))
 
-	outcomes := r.deliver(ctx, batch)
-	for i, err := range outcomes {
-		switch kindOf(err) {
-		case rejected:
-			outcomes[i] = subscriber.Reject(err)
-		case unavailable:
-			outcomes[i] = subscriber.Pause(retryAfter(err), err)
-		case deferred, skipped:
-			// Behind another message of its key, a skipped one is just released.
-			outcomes[i] = subscriber.Snooze(deferral)
-		case stored, failed:
-		}
-	}
-	return outcomes
+	return r.deliver(ctx, batch)
 }
 
 // hooks returns the route's own hooks, followed by the user's.
@@ -114,7 +102,8 @@ func (r *route) hooks(user subscriber.Hooks) subscriber.Hooks {
 		}
 	}
 	hooks.Stalled = func(queue string, cause error) {
-		if cause == nil || kindOf(cause) == unavailable { // The sink's trouble is known already.
+		if _, outage := errors.AsType[*breaker.Outage](cause); cause == nil || outage || isUnavailable(cause) {
+			r.followBreaker(cause)
 			r.health.report(sourcePart, nil)
 		} else {
 			r.health.report(sourcePart, fmt.Errorf("source: %w", cause))
@@ -127,21 +116,25 @@ func (r *route) hooks(user subscriber.Hooks) subscriber.Hooks {
 }
 
 func (r *route) flushed(results []subscriber.Result, took time.Duration) {
-	var delivered, retried, buried int
+	var c counts
 	for i := range results {
 		switch results[i].Outcome {
 		case subscriber.Succeeded:
-			delivered++
+			c.Delivered++
 		case subscriber.Retried:
-			retried++
+			c.Retried++
 		case subscriber.DeadLettered:
-			buried++
-		case subscriber.Released, subscriber.Lost:
+			c.DeadLettered++
+		case subscriber.Released:
+			if err := results[i].Err; err != nil && !errors.Is(err, ErrSkipped) {
+				c.Postponed++
+			}
+		case subscriber.Lost:
 		}
 	}
-	r.health.count(delivered, retried, buried)
+	r.health.count(c)
 	// One flush stores every kind of outcome, so each gets its share of the time.
 	each := took / time.Duration(max(1, len(results)))
-	r.observe(PhaseAck, delivered, each*time.Duration(delivered))
-	r.observe(PhaseDeadLetter, buried, each*time.Duration(buried))
+	r.observe(PhaseAck, c.Delivered, each*time.Duration(c.Delivered))
+	r.observe(PhaseDeadLetter, c.DeadLettered, each*time.Duration(c.DeadLettered))
 }

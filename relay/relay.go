@@ -6,8 +6,9 @@
 //   - A source forgets a message only after its sink has stored it, or after it
 //     has been stored as a dead letter.
 //   - Two writes in flight never share a key.
-//   - A message spends an attempt only if its destination has taken other
-//     messages since it last failed, so an outage dead-letters nothing.
+//   - A failure counts against a message only if its destination is known to
+//     work, so an outage dead-letters nothing. Package internal/breaker decides
+//     that, for both sources.
 //   - Routes share no lock, worker or window. A route whose source or sink is
 //     down waits, says why, and resumes by itself.
 package relay
@@ -30,7 +31,8 @@ import (
 type Config struct {
 	Routes []Route
 	// Drain ends Run once every source is empty. It waits for retries and for
-	// messages that other processes hold, but not for future timers.
+	// messages that other processes hold, but not for future timers. A route whose
+	// sink refuses every message ends with an error, and leaves them in its source.
 	Drain bool
 	// ShutdownTimeout is how long writes may go on after Run's context has
 	// ended. The default is 20 s.
@@ -50,10 +52,14 @@ type Route struct {
 	// Sink stays open after the relay has stopped: its maker closes it.
 	Sink Sink
 	// Decrypt opens sealed payloads, and lets the others pass. A missing key makes
-	// the route wait; a corrupt message is dead-lettered.
+	// its messages wait; a corrupt message is dead-lettered.
 	Decrypt *keyring.Ring
 	// Encrypt seals every payload, after Decrypt.
 	Encrypt *keyring.Ring
+	// TrustRefusals dead-letters every message that the sink refuses, at once. By
+	// default a run of more than five refusals is taken for an outage, such as a
+	// wrong secret, and its messages wait until the sink has stored another.
+	TrustRefusals bool
 }
 
 // Source is a [QueueSource] or a [StreamSource].

@@ -37,11 +37,14 @@ type Sink interface {
 	// Write stores a batch and returns one outcome per message, in order:
 	//
 	//   - nil: stored durably. The source forgets the message.
-	//   - [Reject]: never storable. The message alone is dead-lettered.
-	//   - [Unavailable]: the destination is down or misconfigured. The route
-	//     pauses and no attempt is spent.
-	//   - any other error: failed. An attempt is spent if the destination has
-	//     taken other messages since.
+	//   - [Reject]: never storable. The message is dead-lettered, unless the
+	//     destination refuses every message: see [Route.TrustRefusals].
+	//   - [Unavailable]: the destination is down, full or asks for a pause. The
+	//     route waits and probes, and no attempt is spent.
+	//   - any other error: failed. An attempt is spent if the destination is
+	//     known to work. Use it whenever the cause may lie in the message.
+	//
+	// An outcome that wraps [context.DeadlineExceeded] makes later writes smaller.
 	//
 	// Messages of one key are stored in the batch's order. Once one of them is
 	// not stored, the later ones must not be either: they get [ErrSkipped], or

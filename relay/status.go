@@ -5,6 +5,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/postern-outbox/postern/relay/internal/errtext"
 )
 
 // State is what a route is doing.
@@ -36,6 +38,8 @@ type RouteStatus struct {
 	// Retried counts the failures that spent an attempt and will be tried again.
 	Retried      int64 `json:"retried"`
 	DeadLettered int64 `json:"dead_lettered"`
+	// Postponed counts the failures that spent no attempt, as in an outage.
+	Postponed int64 `json:"postponed"`
 }
 
 // Phase is a step in carrying a batch.
@@ -79,11 +83,8 @@ const (
 	parts
 )
 
-const (
-	maxReason = 1000
-	// A route that stays in trouble, or keeps falling back into it, says so this often.
-	reminderInterval = 10 * time.Second
-)
+// A route that stays in trouble, or keeps falling back into it, says so this often.
+const reminderInterval = 10 * time.Second
 
 // health keeps a route's status, and logs its changes.
 type health struct {
@@ -93,7 +94,10 @@ type health struct {
 	status    RouteStatus
 	troubles  [parts]string
 	sinkKnown bool
-	warnedAt  time.Time
+	// failing means that the sink's trouble comes from messages that are to be tried
+	// again, and stored that the last write stored something.
+	failing, stored bool
+	warnedAt        time.Time
 	// warned is set while the log's last word is that the route waits.
 	warned bool
 }
@@ -102,9 +106,41 @@ type health struct {
 func (h *health) report(p part, err error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	h.set(p, err)
+}
+
+// wrote records whether a write stored anything.
+func (h *health) wrote(stored bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.stored = stored; stored && !h.failing {
+		h.set(sinkPart, nil)
+	}
+}
+
+// followBreaker records the circuit breaker's trouble. One that ends without a
+// success, as when its message is cancelled, is left for a check of the sink to clear.
+func (h *health) followBreaker(trouble error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.failing = trouble != nil; h.failing || h.stored {
+		h.set(sinkPart, trouble)
+	}
+}
+
+// checked records the result of [Sink.Check], unless failing messages tell more.
+func (h *health) checked(err error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if !h.failing {
+		h.set(sinkPart, err)
+	}
+}
+
+func (h *health) set(p part, err error) {
 	h.troubles[p] = ""
 	if err != nil {
-		h.troubles[p] = errorText(err)
+		h.troubles[p] = errtext.Line(err)
 	}
 	h.sinkKnown = h.sinkKnown || p == sinkPart
 	if h.status.State == Stopped {
@@ -142,7 +178,7 @@ func (h *health) remind() {
 func (h *health) warnIfDue() {
 	if h.status.State == Waiting && time.Since(h.warnedAt) >= reminderInterval {
 		h.warned, h.warnedAt = true, time.Now()
-		h.log.Warn("route is waiting", "reason", h.status.Reason)
+		h.log.Warn("route is waiting", "reason", h.status.Reason, "for", time.Since(h.status.Since).Round(time.Second))
 	}
 }
 
@@ -152,18 +188,21 @@ func (h *health) enter(state State) {
 	}
 }
 
-func (h *health) sinkIsWell() bool {
+func (h *health) needsCheck() bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.sinkKnown && h.troubles[sinkPart] == ""
+	return !h.failing && (!h.sinkKnown || h.troubles[sinkPart] != "")
 }
 
-func (h *health) count(delivered, retried, deadLettered int) {
+type counts struct{ Delivered, Retried, Postponed, DeadLettered int }
+
+func (h *health) count(c counts) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.status.Delivered += int64(delivered)
-	h.status.Retried += int64(retried)
-	h.status.DeadLettered += int64(deadLettered)
+	h.status.Delivered += int64(c.Delivered)
+	h.status.Retried += int64(c.Retried)
+	h.status.Postponed += int64(c.Postponed)
+	h.status.DeadLettered += int64(c.DeadLettered)
 }
 
 func (h *health) stop() {
@@ -178,19 +217,4 @@ func (h *health) snapshot() RouteStatus {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	return h.status
-}
-
-// errorText returns an error's text as one short line, whatever a destination
-// put into it.
-func errorText(err error) string {
-	text := err.Error()
-	if len(text) > maxReason {
-		text = text[:maxReason] + "..."
-	}
-	return strings.Map(func(r rune) rune {
-		if r < ' ' || r >= 0x7f && r < 0xa0 {
-			return ' '
-		}
-		return r
-	}, text)
 }

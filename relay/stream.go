@@ -7,9 +7,9 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/nats-io/nats.go/jetstream"
-
+	"github.com/postern-outbox/postern/internal/breaker"
 	"github.com/postern-outbox/postern/internal/natsconn"
+	"github.com/postern-outbox/postern/relay/internal/streamsource"
 	"github.com/postern-outbox/postern/subscriber"
 )
 
@@ -53,6 +53,9 @@ type StreamSource struct {
 	MaxAttempts int
 	// Retry gives the wait after a failure. The default is that of a subscriber.
 	Retry subscriber.RetryPolicy
+	// GiveUpAfter dead-letters a message that still fails this long after its first
+	// failure, even in an outage. It is off by default, and starts again when the relay does.
+	GiveUpAfter time.Duration
 	// DeadLetterSubject is where messages that cannot be written are stored
 	// before they are acknowledged. The default is postern.dead.STREAM.CONSUMER.
 	// If no stream takes it, one is created when it is first needed.
@@ -99,40 +102,45 @@ func (s StreamSource) Validate() error {
 		return fmt.Errorf("the concurrency must be between 1 and %d", maxConcurrency)
 	case s.AckWait != 0 && s.AckWait < 100*time.Millisecond:
 		return errors.New("the acknowledgement wait must be at least 100ms")
-	case s.MaxBytes < 0 || s.FetchTimeout < 0 || s.MaxAckPending < 0 || s.MaxAttempts < 0:
+	case s.MaxBytes < 0 || s.FetchTimeout < 0 || s.MaxAckPending < 0 || s.MaxAttempts < 0 || s.GiveUpAfter < 0:
 		return errors.New("a limit or timeout is negative")
 	}
 	return nil
 }
 
-func (s StreamSource) withDefaults() StreamSource {
-	s.BatchSize = cmp.Or(s.BatchSize, defaultBatchSize)
-	s.Concurrency = cmp.Or(s.Concurrency, defaultConcurrency)
-	s.MaxBytes = cmp.Or(s.MaxBytes, defaultMaxBytes)
-	s.FetchTimeout = cmp.Or(s.FetchTimeout, 2*time.Second)
-	s.AckWait = cmp.Or(s.AckWait, 15*time.Second)
-	// One relay holds little more than a batch per write. The rest is room for
-	// replicas, for what a killed relay leaves behind, and for [window.stretch].
-	s.MaxAckPending = cmp.Or(s.MaxAckPending, 4*s.BatchSize*s.Concurrency)
-	s.MaxAttempts = cmp.Or(s.MaxAttempts, 10)
-	if s.Retry == nil {
-		s.Retry = subscriber.Exponential(time.Second, 5*time.Minute)
+// config fills in the defaults.
+func (s StreamSource) config() streamsource.Config {
+	c := streamsource.Config{
+		Stream: s.Stream, Subject: s.Subject, Consumer: s.Consumer, DeadLetterSubject: s.DeadLetterSubject,
+		BatchSize:    cmp.Or(s.BatchSize, defaultBatchSize),
+		Concurrency:  cmp.Or(s.Concurrency, defaultConcurrency),
+		MaxBytes:     cmp.Or(s.MaxBytes, defaultMaxBytes),
+		FetchTimeout: cmp.Or(s.FetchTimeout, 2*time.Second),
+		AckWait:      cmp.Or(s.AckWait, 15*time.Second),
+		Policy:       breaker.Policy{MaxAttempts: cmp.Or(s.MaxAttempts, 10), Retry: s.Retry, GiveUpAfter: s.GiveUpAfter},
 	}
-	return s
+	// One relay holds little more than a batch per write. The rest is room for
+	// replicas, for what a killed relay leaves behind, and for reading past failing messages.
+	c.MaxAckPending = cmp.Or(s.MaxAckPending, 4*c.BatchSize*c.Concurrency)
+	if s.Retry == nil {
+		c.Policy.Retry = subscriber.Exponential(time.Second, 5*time.Minute)
+	}
+	return c
 }
 
 func (s StreamSource) open(r *route) (func(context.Context) error, error) {
 	if err := s.Validate(); err != nil {
 		return nil, err
 	}
-	s = s.withDefaults()
+	config := s.config()
+	config.Drain, config.ShutdownTimeout, config.Logger = r.relay.config.Drain, r.relay.config.ShutdownTimeout, r.log
 	return func(ctx context.Context) error {
-		link := natsconn.NewLink(natsconn.Config[Secret](s.NATS), s.FetchTimeout)
+		link := natsconn.NewLink(natsconn.Config[Secret](s.NATS), config.FetchTimeout)
 		defer link.Close()
 		if s.Replay {
-			return s.replay(ctx, r, link)
+			return streamsource.Replay(ctx, config, link, streamRoute{r})
 		}
-		newStreamReader(s, r, link).run(ctx)
+		streamsource.Read(ctx, config, link, streamRoute{r})
 		return nil
 	}, nil
 }
@@ -145,83 +153,34 @@ func (s StreamSource) Check(ctx context.Context) error {
 	}
 	link := natsconn.NewLink(natsconn.Config[Secret](s.NATS), s.FetchTimeout)
 	defer link.Close()
-	conn, err := link.Conn(ctx)
-	if err != nil {
-		return err
-	}
-	_, _, err = s.lookUp(ctx, conn)
-	return err
+	return streamsource.Check(ctx, s.config(), link)
 }
 
-func (s StreamSource) findStream(ctx context.Context, conn *natsconn.Conn) (string, error) {
-	if s.Stream != "" {
-		return s.Stream, nil
+// streamRoute is a route as a [streamsource.Route].
+type streamRoute struct{ *route }
+
+func (r streamRoute) Write(ctx context.Context, fetched []*streamsource.Message) []error {
+	batch := make([]Message, len(fetched))
+	for i, m := range fetched {
+		batch[i] = Message(*m)
 	}
-	stream, err := conn.JetStream.StreamNameBySubject(ctx, s.Subject)
-	if errors.Is(err, jetstream.ErrStreamNotFound) {
-		return "", fmt.Errorf("no stream takes subject %q", s.Subject)
-	} else if err != nil {
-		return "", fmt.Errorf("find the stream of subject %q: %w", s.Subject, conn.Explain(err))
-	}
-	return stream, nil
+	return r.deliver(ctx, batch)
 }
 
-// lookUp returns the stream's name, and the consumer if it exists.
-func (s StreamSource) lookUp(ctx context.Context, conn *natsconn.Conn) (string, *jetstream.ConsumerInfo, error) {
-	stream, err := s.findStream(ctx, conn)
-	if err != nil {
-		return "", nil, err
-	}
-	consumer, err := conn.JetStream.Consumer(ctx, stream, s.Consumer)
-	switch {
-	case errors.Is(err, jetstream.ErrConsumerNotFound):
-		return stream, nil, nil
-	case errors.Is(err, jetstream.ErrStreamNotFound):
-		return "", nil, fmt.Errorf("stream %s does not exist", stream)
-	case err == nil:
-		err = s.unfit(consumer.CachedInfo().Config)
-	}
-	if err != nil {
-		return "", nil, fmt.Errorf("consumer %s of stream %s: %w", s.Consumer, stream, conn.Explain(err))
-	}
-	return stream, consumer.CachedInfo(), nil
+func (r streamRoute) Observe(phase streamsource.Phase, messages int, took time.Duration) {
+	r.observe(Phase(phase), messages, took)
 }
 
-// unfit says why an existing consumer would lose messages, or read the wrong ones.
-func (s StreamSource) unfit(c jetstream.ConsumerConfig) error {
-	switch {
-	case c.AckPolicy != jetstream.AckExplicitPolicy:
-		return errors.New("its ack policy must be explicit: name a new consumer")
-	case c.MaxDeliver > 0:
-		return fmt.Errorf("it would drop a message after %d deliveries: set its max_deliver to -1", c.MaxDeliver)
-	case c.HeadersOnly:
-		return errors.New("it delivers no payloads: name a new consumer")
-	case s.Subject != "" && c.FilterSubject != s.Subject:
-		return fmt.Errorf("its subject filter is not %q: name a new consumer, or leave the subject out", s.Subject)
-	}
-	return nil
-}
+func (r streamRoute) Count(c streamsource.Counts) { r.health.count(counts(c)) }
+func (r streamRoute) SourceTrouble(err error)     { r.health.report(sourcePart, err) }
+func (r streamRoute) DeadLetterTrouble(err error) { r.health.report(deadLetterPart, err) }
+func (r streamRoute) SinkTrouble(err error)       { r.followBreaker(err) }
 
-// ownerKey marks, in its metadata, a consumer that a relay created.
-const ownerKey = "postern.relay"
-
-// bind returns the consumer, created or brought up to date.
-func (s StreamSource) bind(ctx context.Context, conn *natsconn.Conn) (*jetstream.ConsumerInfo, error) {
-	stream, info, err := s.lookUp(ctx, conn)
-	if err != nil {
-		return nil, err
+func (r streamRoute) Drained(isEmpty func() bool) bool {
+	written := r.relay.written.Load()
+	if !isEmpty() {
+		return false
 	}
-	config := jetstream.ConsumerConfig{Durable: s.Consumer, FilterSubject: s.Subject, Metadata: map[string]string{ownerKey: "true"}}
-	if info != nil {
-		config = info.Config
-		if config.Metadata[ownerKey] == "" || config.AckWait == s.AckWait && config.MaxAckPending == s.MaxAckPending {
-			return info, nil
-		}
-	}
-	config.AckWait, config.MaxAckPending = s.AckWait, s.MaxAckPending
-	consumer, err := conn.JetStream.CreateOrUpdateConsumer(ctx, stream, config)
-	if err != nil {
-		return nil, fmt.Errorf("create consumer %s of stream %s: %w", s.Consumer, stream, conn.Explain(err))
-	}
-	return consumer.CachedInfo(), nil
+	r.emptyUntil.Store(written + 1)
+	return r.relay.drained()
 }

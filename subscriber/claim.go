@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/postern-outbox/postern/internal/backoff"
+	"github.com/postern-outbox/postern/internal/breaker"
 	"github.com/postern-outbox/postern/internal/store"
 	"github.com/postern-outbox/postern/internal/wake"
 )
@@ -51,11 +52,14 @@ func (c *claimer) run(ctx context.Context) error {
 		if err == nil {
 			retry = backoff.Reconnect{}
 			c.report(stallClaim, nil)
-			if c.last.More {
+			wait := c.idle
+			if c.probe != (breaker.Probe{}) {
+				wait = c.afterProbe
+			} else if c.last.More {
 				continue
 			}
 			var drained bool
-			if drained, err = c.idle(ctx); drained {
+			if drained, err = wait(ctx); drained {
 				return nil
 			}
 		}
@@ -75,6 +79,7 @@ func (c *claimer) claim() error {
 	if c.watch != nil {
 		select {
 		case <-c.watch.C: // this claim answers it
+			c.notice()
 		default:
 		}
 	}
@@ -98,7 +103,6 @@ func (c *claimer) claim() error {
 	if len(claimed.Rows) > 0 {
 		c.admit(req.Token, claimed.Rows, asked)
 	}
-	c.probing = false
 	c.wakeWorkers.Signal()
 	if c.backlog.Done() > 0 {
 		c.wakeFlusher.send()
@@ -129,6 +133,7 @@ func (c *claimer) request() store.Request {
 		Token: rand.Int64(), Lease: c.cfg.Lease, Count: c.leaseSize(), Bytes: max(min(c.cfg.MaxBytes/2, c.cfg.MaxBytes-c.heldBytes), 1),
 		Mine: slices.Collect(maps.Keys(c.leases)), Ended: c.ended, Stalled: c.backlog.Sweep(), Impatient: c.impatient, Woken: c.woken,
 	}
+	c.limitToProbe(&req)
 	req.Scan = req.Count
 	if c.last.Parking && c.leased < req.Count || c.impatient {
 		req.Scan = max(req.Count, parkingScan)
@@ -137,6 +142,6 @@ func (c *claimer) request() store.Request {
 			req.Scan = req.Count
 		}
 	}
-	c.ended, c.claiming, c.lookAgain, c.probing, c.woken = nil, true, false, c.paused, false
+	c.ended, c.claiming, c.lookAgain, c.woken = nil, true, false, false
 	return req
 }

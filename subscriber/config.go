@@ -34,6 +34,10 @@ type Config struct {
 	Retry RetryPolicy
 	// MaxAttempts is how many failures send a message to the dead letters. The default is 10.
 	MaxAttempts int
+	// GiveUpAfter sends a message to the dead letters if it still fails this long
+	// after its first failure, even by [Pause] and in an outage. By default only
+	// MaxAttempts does.
+	GiveUpAfter time.Duration
 	// HoldKeys makes a dead letter's key wait until that dead letter is
 	// redriven or purged. By default the key goes on.
 	HoldKeys bool
@@ -112,7 +116,7 @@ func (c Config) Validate() error {
 		field{"Workers", int64(c.Workers)}, field{"MaxAttempts", int64(c.MaxAttempts)}, field{"MaxBytes", c.MaxBytes},
 		field{"BatchWait", int64(c.BatchWait)}, field{"Timeout", int64(c.Timeout)}, field{"Lease", int64(c.Lease)},
 		field{"FlushWait", int64(c.FlushWait)}, field{"PollInterval", int64(c.PollInterval)},
-		field{"ShutdownTimeout", int64(c.ShutdownTimeout)},
+		field{"ShutdownTimeout", int64(c.ShutdownTimeout)}, field{"GiveUpAfter", int64(c.GiveUpAfter)},
 	) {
 		complain(f.value < 0, "%s is negative; use 0 for the default", f.name)
 	}

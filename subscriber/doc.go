@@ -7,6 +7,9 @@
 // call or a handler: the claimer leases batches, workers run the handler, the
 // flusher stores outcomes in batches, and the renewer extends leases.
 //
+// Package internal/lanes decides which message may start, and internal/breaker what
+// follows a failure.
+//
 // They keep these invariants:
 //
 //   - A message is held from its lease until its outcome is stored or its lease

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/postern-outbox/postern/internal/backoff"
+	"github.com/postern-outbox/postern/internal/breaker"
 	"github.com/postern-outbox/postern/internal/store"
 	"github.com/postern-outbox/postern/internal/wake"
 	"github.com/postern-outbox/postern/subscriber/internal/lanes"
@@ -18,8 +19,10 @@ var ErrShutdownTimeout = errors.New("shutdown ran out of time; the unfinished me
 
 // engine is a running subscriber.
 type engine struct {
-	cfg   Config
-	queue *store.Queue
+	cfg     Config
+	queue   *store.Queue
+	policy  breaker.Policy
+	breaker breaker.Breaker
 	// handlerCtx has the caller's values, and ends when shutdown gives up on the handlers.
 	handlerCtx context.Context
 
@@ -30,6 +33,8 @@ type engine struct {
 	mu          sync.Mutex
 	wakeWorkers *sync.Cond
 	stopping    bool
+	// cutShort means that a handler failed after shutdown had ended its context.
+	cutShort bool
 
 	leases map[int64]*lease
 	ended  []int64 // tokens of finished leases, for the next claim to remove
@@ -40,7 +45,7 @@ type engine struct {
 
 	claimState
 	flushState
-	pauseState
+	probeState
 
 	stalls stalls
 }
@@ -81,8 +86,10 @@ func Run(ctx context.Context, db *store.DB, listener *wake.Listener, cfg Config)
 
 	e := &engine{
 		cfg: cfg, queue: queue, handlerCtx: handlerCtx, leases: map[int64]*lease{},
+		policy:      breaker.Policy{MaxAttempts: cfg.MaxAttempts, Retry: cfg.Retry, GiveUpAfter: cfg.GiveUpAfter},
 		wakeClaimer: make(signal, 1), wakeFlusher: make(signal, 1), wakeShutdown: make(signal, 1),
 	}
+	defer e.endStall()
 	e.wakeWorkers = sync.NewCond(&e.mu)
 	e.backlog = lanes.New(func(d *delivery) { e.record(d, released) })
 	if err := e.awaitSchema(ctx, db); err != nil || ctx.Err() != nil {
@@ -96,7 +103,7 @@ func Run(ctx context.Context, db *store.DB, listener *wake.Listener, cfg Config)
 	keepCtx, dismissKeepers := context.WithCancel(dbCtx)
 	keepers.Go(func() { e.flushLoop(keepCtx) })
 	keepers.Go(func() { e.renewLoop(keepCtx) })
-	keepers.Go(func() { e.shareLoop(keepCtx) })
+	keepers.Go(func() { e.reviewLoop(keepCtx) })
 
 	// Workers stop at once, even if the claimer is in the middle of a call.
 	context.AfterFunc(ctx, e.beginShutdown)
@@ -171,6 +178,7 @@ func (e *engine) finishShutdown(dbCtx context.Context, schemaGone bool) (handler
 	for outOfTime := e.handlerCtx.Done(); ; {
 		e.mu.Lock()
 		held, running := e.backlog.Held(), e.backlog.Running()
+		handlersDone = handlersDone && !e.cutShort
 		e.mu.Unlock()
 		if held == 0 || schemaGone && running == 0 {
 			return handlersDone, true
@@ -180,10 +188,8 @@ func (e *engine) finishShutdown(dbCtx context.Context, schemaGone bool) (handler
 		case <-outOfTime:
 			// Handlers that heed their context get a moment to say what they finished.
 			outOfTime = nil
-			if e.awaitHandlers(e.cfg.ShutdownTimeout / 20); running > 0 {
-				handlersDone = false
-			}
-			e.abandonRunning()
+			e.awaitHandlers(e.cfg.ShutdownTimeout / 20)
+			handlersDone = e.abandonRunning()
 		case <-dbCtx.Done():
 			return handlersDone && running == 0, false
 		}
@@ -207,12 +213,15 @@ func (e *engine) awaitHandlers(limit time.Duration) {
 }
 
 // abandonRunning releases the messages of handlers that ignore their context.
-func (e *engine) abandonRunning() {
+// It reports whether every handler has finished its work.
+func (e *engine) abandonRunning() (finished bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	finished = e.backlog.Running() == 0 && !e.cutShort
 	for _, l := range e.leases {
 		for i := range l.deliveries {
 			e.conclude(&l.deliveries[i], released)
 		}
 	}
+	return finished
 }

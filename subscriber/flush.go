@@ -19,6 +19,8 @@ type flushState struct {
 	urgent bool
 	// locked counts the unstored outcomes that wait for another transaction's lock, and hold up nothing else.
 	locked int
+	// flushSize shrinks the flushes after one has timed out.
+	flushSize backoff.Size
 }
 
 const (
@@ -39,12 +41,14 @@ func (e *engine) conclude(d *delivery, v verdict) {
 	if e.backlog.Unfinished() == 0 {
 		e.wakeFlusher.send()
 	}
-	e.considerPause(d, v)
 }
 
 // record queues a message's outcome for the flusher.
 func (e *engine) record(d *delivery, v verdict) {
 	d.verdict = v
+	if l := d.lease; l.isProbe() {
+		e.probing[l.probe.Kind]--
+	}
 	e.addFinished(d)
 	if e.stopping {
 		e.wakeShutdown.send()
@@ -85,9 +89,15 @@ func (e *engine) flushLoop(ctx context.Context) {
 			return
 		}
 		e.report(stallFlush, err)
-		e.publishResults(stored, time.Since(began))
+		took := time.Since(began)
+		e.publishResults(stored, took)
 
 		e.mu.Lock()
+		if err == nil {
+			e.flushSize.Succeeded(int64(len(batch)), took)
+		} else if backoff.IsTimeout(err) && len(batch) > 1 {
+			e.flushSize.TimedOut(int64(len(batch)), took)
+		}
 		for _, d := range stored {
 			e.lookAgain = e.lookAgain || d.verdict.outcome != Succeeded || d.place.Key() != "" && e.keysWait
 			e.forget(d)
@@ -129,7 +139,7 @@ func (e *engine) awaitFlush(ctx context.Context) []*delivery {
 		if len(e.finished) > 0 {
 			delay := e.flushDelay()
 			if delay <= 0 {
-				n := min(len(e.finished), e.cfg.FlushSize)
+				n := int(e.flushSize.Of(int64(min(len(e.finished), e.cfg.FlushSize))))
 				batch := slices.Clone(e.finished[:n])
 				e.finished = slices.Delete(e.finished, 0, n)
 				e.urgent = e.urgent && len(e.finished) > 0
@@ -218,7 +228,7 @@ func (e *engine) giveBack(ctx context.Context, batch []*delivery) (locked, store
 			returns = append(returns, store.Return{Token: d.lease.token})
 		}
 		r := &returns[len(returns)-1]
-		r.Seqs, r.Fates = append(r.Seqs, d.seq), append(r.Fates, e.fate(d.verdict.outcome))
+		r.Seqs, r.Fates = append(r.Seqs, d.seq), append(r.Fates, e.fate(d.verdict))
 		r.Delays, r.Errors = append(r.Delays, d.verdict.delay), append(r.Errors, d.verdict.reason)
 	}
 	results, err := e.queue.Return(ctx, returns)
@@ -244,8 +254,10 @@ func (e *engine) giveBack(ctx context.Context, batch []*delivery) (locked, store
 	return locked, stored, nil
 }
 
-func (e *engine) fate(outcome Outcome) store.Fate {
-	switch {
+func (e *engine) fate(v verdict) store.Fate {
+	switch outcome := v.outcome; {
+	case v.postponed:
+		return store.Postpone
 	case outcome == Retried:
 		return store.Retry
 	case outcome == DeadLettered && e.cfg.HoldKeys:
@@ -271,9 +283,17 @@ func (e *engine) notWritten(d *delivery, leaseGone bool) {
 func (e *engine) publishResults(stored []*delivery, took time.Duration) {
 	var counts [Lost + 1]int
 	var example [Lost + 1]*delivery
+	var postponed *delivery
 	for _, d := range stored {
 		counts[d.verdict.outcome]++
 		example[d.verdict.outcome] = d
+		if d.verdict.postponed {
+			postponed = d
+		}
+	}
+	// During an outage the report of the stall says as much.
+	if _, trouble := e.breaker.State(); postponed != nil && trouble == nil {
+		e.cfg.Logger.Info("a message failed and will be tried again, with no attempt spent", "id", postponed.msg.ID, "error", postponed.verdict.reason)
 	}
 	if d := example[Retried]; d != nil {
 		e.cfg.Logger.Info("messages failed and will be retried", "count", counts[Retried], "id", d.msg.ID, "error", d.verdict.reason)

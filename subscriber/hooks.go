@@ -10,7 +10,8 @@ type Hooks struct {
 	// Flushed follows each flush, once its outcomes are stored.
 	Flushed func(queue string, results []Result, took time.Duration)
 	// Stalled reports why nothing is being delivered: a database error, or the
-	// error given to [Pause]. It is called with nil when delivery goes on.
+	// error given to [Pause]. It is called with nil when delivery goes on, or
+	// the subscriber stops.
 	Stalled func(queue string, cause error)
 }
 

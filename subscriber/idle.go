@@ -36,7 +36,7 @@ func (c *claimer) idle(ctx context.Context) (drained bool, err error) {
 		timeout := time.After(wait)
 		for checked, waiting := false, true; waiting; {
 			c.mu.Lock()
-			again, empty := c.lookAgain, c.backlog.Held() == 0
+			again, empty := c.lookAgain || c.paused, c.backlog.Held() == 0
 			c.mu.Unlock()
 			if again {
 				return false, nil

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/postern-outbox/postern/internal/backoff"
+	"github.com/postern-outbox/postern/internal/breaker"
 	"github.com/postern-outbox/postern/internal/store"
 	"github.com/postern-outbox/postern/subscriber/internal/lanes"
 )
@@ -25,7 +26,11 @@ type lease struct {
 	// lost is set once the lease may have been taken over. Outcomes are still
 	// sent, and the database decides whether they count.
 	lost bool
+	// probe is zero unless the lease was taken while the circuit breaker was open.
+	probe breaker.Probe
 }
+
+func (l *lease) isProbe() bool { return l.probe != breaker.Probe{} }
 
 // delivery is a held message. It keeps apart from msg what the engine relies on,
 // as handlers may change msg.
@@ -34,7 +39,7 @@ type delivery struct {
 	lease   *lease
 	place   lanes.Entry[*delivery]
 	seq     int64
-	attempt int
+	history breaker.History
 	bytes   int64
 	verdict verdict
 
@@ -68,7 +73,7 @@ const contestedDelay = 100 * time.Millisecond
 
 // admit takes in a new lease that was asked for at the given time.
 func (e *engine) admit(token int64, rows []store.Row, asked time.Time) {
-	l := &lease{engine: e, token: token, deliveries: make([]delivery, len(rows)), open: len(rows), deadline: asked.Add(e.cfg.Lease)}
+	l := &lease{engine: e, token: token, deliveries: make([]delivery, len(rows)), open: len(rows), deadline: asked.Add(e.cfg.Lease), probe: e.probe}
 	l.ctx, l.cancel = context.WithCancelCause(e.handlerCtx)
 	l.expiry = time.AfterFunc(time.Until(l.deadline), func() {
 		e.mu.Lock()
@@ -81,11 +86,14 @@ func (e *engine) admit(token int64, rows []store.Row, asked time.Time) {
 		e.expire(earlier, now)
 	}
 	e.leases[token] = l
+	if l.isProbe() {
+		e.probing[l.probe.Kind] += len(rows)
+	}
 
 	for i := range rows {
 		row, d := &rows[i], &l.deliveries[i]
 		*d = delivery{
-			lease: l, seq: row.Seq, attempt: row.Attempts + 1, bytes: int64(len(row.Payload)),
+			lease: l, seq: row.Seq, history: history(row, now), bytes: int64(len(row.Payload)),
 			place: lanes.Entry[*delivery]{Message: d, Isolation: isolation(row.Crashes)},
 			msg: &Message{
 				ID: row.ID, Queue: e.cfg.Queue, Subject: cmp.Or(row.Subject, e.cfg.Queue), Key: row.Key, Headers: row.Headers,
@@ -96,20 +104,26 @@ func (e *engine) admit(token int64, rows []store.Row, asked time.Time) {
 			d.bytes += int64(len(name) + len(value))
 		}
 		e.heldBytes += d.bytes
-		if e.probing {
-			e.probe = d
-		}
 		switch {
-		case e.stopping || e.paused && d != e.probe:
+		case e.stopping || e.paused && !l.isProbe():
 			e.skip(d, row.Key, released)
 		case row.Contested:
 			e.skip(d, row.Key, verdict{outcome: Released, delay: contestedDelay})
-		case d.isolated() && d.attempt > e.cfg.MaxAttempts:
+		case d.isolated() && row.Attempts >= e.cfg.MaxAttempts:
 			e.skip(d, row.Key, verdict{outcome: DeadLettered})
 		default:
 			e.backlog.Add(&d.place, row.Key, now)
 		}
 	}
+}
+
+// history reads a row that has just arrived.
+func history(row *store.Row, now time.Time) breaker.History {
+	h := breaker.History{Attempts: row.Attempts, Failures: max(row.Failures, row.Attempts)}
+	if row.FailingFor != 0 || row.SinceFailure != 0 {
+		h.FirstFailed, h.LastFailed = now.Add(-max(row.FailingFor, 0)), now.Add(-max(row.SinceFailure, 0))
+	}
+	return h
 }
 
 // skip gives an outcome to a new message that is not to start.

@@ -119,5 +119,6 @@ func (m *Message) Defer() (settle func(error)) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	d.deferred = true
-	return func(err error) { e.settleDeferred(d, err) }
+	began := time.Now()
+	return func(err error) { e.settleDeferred(d, began, err) }
 }

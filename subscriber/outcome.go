@@ -1,11 +1,11 @@
 package subscriber
 
 import (
-	"errors"
 	"strconv"
 	"strings"
 	"time"
 
+	"github.com/postern-outbox/postern/internal/breaker"
 	"github.com/postern-outbox/postern/internal/limits"
 )
 
@@ -35,94 +35,65 @@ func (o Outcome) String() string {
 	return names[o]
 }
 
-// directive is an error that tells the subscriber what to do with the message.
-type directive struct {
-	action action
-	delay  time.Duration
-	cause  error
-}
-
-type action string
-
-const (
-	actionRetry  action = "retry requested"
-	actionSnooze action = "snoozed"
-	actionReject action = "rejected"
-	actionPause  action = "pause requested"
-)
-
-func (d *directive) Error() string {
-	if d.cause == nil {
-		return string(d.action)
-	}
-	return d.cause.Error()
-}
-
-func (d *directive) Unwrap() error { return d.cause }
-
 // RetryAfter fails the message like err would, but names the delay before the next attempt.
 func RetryAfter(delay time.Duration, err error) error {
-	return &directive{action: actionRetry, delay: delay, cause: err}
+	return &breaker.Failure{Class: breaker.Delayed, Wait: delay, Err: err}
 }
 
 // Snooze brings the message back after delay with no attempt spent. Its key waits with it.
 func Snooze(delay time.Duration) error {
-	return &directive{action: actionSnooze, delay: delay}
+	return &breaker.Failure{Class: breaker.Snoozed, Wait: delay}
 }
 
 // Reject moves the message to the dead letters at once, with err as the reason.
 func Reject(err error) error {
-	return &directive{action: actionReject, cause: err}
+	return &breaker.Failure{Class: breaker.Rejected, Err: err}
 }
 
-// Pause says that no message can be handled for now, because of err. The
-// subscriber releases what it holds, with no attempt spent, and tries one message
-// at a time, with backoff, until one does not ask for a pause. The first try waits
-// for atLeast, which may be zero.
+// Pause says that no message can be handled for now, because of err. The message
+// comes back with no attempt spent, and no message starts for atLeast, which may be zero.
+//
+// Once a second message asks for a pause, the subscriber releases what it holds
+// and only probes, ever more slowly, until a message does not ask for one. Probes
+// take turns between new messages and those that came back, so a message that
+// always asks for a pause holds up only its own key.
 func Pause(atLeast time.Duration, err error) error {
-	return &directive{action: actionPause, delay: atLeast, cause: err}
+	return &breaker.Failure{Class: breaker.Unavailable, Wait: atLeast, Err: err}
 }
-
-// maxDelay keeps a due time far inside what PostgreSQL and time.Duration can hold.
-const maxDelay = 100 * 365 * 24 * time.Hour
 
 // verdict is the outcome that a delivery is waiting to have stored.
 type verdict struct {
 	outcome Outcome
-	pause   bool
-	delay   time.Duration
-	err     error
-	reason  string // err as it is stored; empty keeps the message's last error
+	// postponed marks a release that follows a failure.
+	postponed bool
+	delay     time.Duration
+	err       error
+	reason    string // err as it is stored; empty keeps the message's last error
 }
 
-var released = verdict{outcome: Released}
+var (
+	succeeded = verdict{outcome: Succeeded}
+	released  = verdict{outcome: Released}
+)
 
-// judge turns a handler's result into a verdict. It runs the user's retry policy
-// and Error methods, so the mutex must not be held.
-func (c *Config) judge(attempt int, err error) (v verdict) {
-	if err == nil {
-		return verdict{outcome: Succeeded}
-	}
-	v = verdict{outcome: Retried, err: err}
-	var action action
-	if d, ok := errors.AsType[*directive](err); ok {
-		action, v.delay = d.action, d.delay
-	}
-	switch {
-	case action == actionSnooze || action == actionPause:
-		v.outcome, v.pause = Released, action == actionPause
-	case action == actionReject || attempt >= c.MaxAttempts:
+// verdictOn words the fate of a try for which the handler returned err. It runs
+// the user's Error method, so the mutex must not be held.
+func verdictOn(try *breaker.Try, err error) verdict {
+	v := verdict{delay: try.Delay, err: err}
+	switch try.Fate {
+	case breaker.Done:
+		return succeeded
+	case breaker.Released:
+		v.outcome = Released
+		return v
+	case breaker.Postponed:
+		v.outcome, v.postponed = Released, true
+	case breaker.Retried:
+		v.outcome = Retried
+	case breaker.Dead:
 		v.outcome = DeadLettered
-	case action != actionRetry:
-		var again bool
-		if v.delay, again = c.Retry(attempt, err); !again {
-			v.outcome = DeadLettered
-		}
 	}
-	v.delay = min(max(v.delay, 0), maxDelay)
-	if action != actionSnooze {
-		v.reason = storable(err.Error())
-	}
+	v.reason = storable(try.Err.Error())
 	return v
 }
 

@@ -1,25 +1,65 @@
-package subscriber
+package subscriber_test
 
 import (
+	"context"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/postern-outbox/postern/subscriber"
 )
 
-func TestGapBetweenProbesRunsFromTheLastOnesStart(t *testing.T) {
-	nextProbe := func(began time.Time, atLeast time.Duration) time.Time {
-		e, probe := &engine{}, &delivery{}
-		e.paused, e.probe, e.probeAt, e.pauseCause = true, probe, began, nil
-		for range 10 {
-			e.probeDelay.Next()
-		}
-		e.considerPause(probe, verdict{outcome: Released, pause: true, delay: atLeast})
-		return e.probeAt
+// pausingOn returns a handler that asks for a pause for the messages whose id starts with "p".
+func pausingOn(_ context.Context, m *subscriber.Message) error {
+	if m.ID[0] == 'p' {
+		return subscriber.Pause(0, errBoom)
 	}
-	now := time.Now()
-	longAgo := now.Add(-time.Minute)
-	require.GreaterOrEqual(t, nextProbe(now, 0).Sub(now), 2*time.Second, "a quick probe is followed by the whole gap")
-	require.LessOrEqual(t, time.Until(nextProbe(longAgo, 0)), time.Duration(0), "one that timed out is followed by none")
-	require.GreaterOrEqual(t, nextProbe(longAgo, time.Hour).Sub(now), time.Hour, "but for what the handler asked")
+	return nil
+}
+
+func TestMessagesThatAlwaysPauseHoldUpNoOther(t *testing.T) {
+	for name, paused := range map[string][]string{"one": {"p"}, "several": numbered("p", 3)} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			for _, id := range paused {
+				r.publish(id, id)
+			}
+			s := r.start(subscriber.Config{Handler: pausingOn, MaxAttempts: 1, PollInterval: never})
+			s.await(subscriber.Released, len(paused)+4)
+			require.Equal(t, errBoom, receive(t, s.stalls))
+			r.untilAsleep()
+
+			r.publish("", numbered("m", 100)...)
+			require.ElementsMatch(t, numbered("m", 100), s.await(subscriber.Succeeded, 100))
+			require.NoError(t, s.stop())
+			require.Equal(t, len(paused), scalar[int](r, `SELECT count(*) FROM @schema@.messages WHERE attempts = 0 AND last_error = '`+errBoom.Error()+`'`))
+		})
+	}
+}
+
+func TestAStallEndsWhenItsMessagesAreGone(t *testing.T) {
+	r := newRig(t)
+	r.publish("", numbered("p", 3)...)
+	s := r.start(subscriber.Config{Handler: pausingOn})
+	require.Error(t, receive(t, s.stalls))
+	r.exec(`DELETE FROM @schema@.messages`)
+	require.NoError(t, receive(t, s.stalls))
+}
+
+func TestAStallEndsWithItsSubscriber(t *testing.T) {
+	r := newRig(t)
+	r.publish("", "p")
+	s := r.start(subscriber.Config{Handler: pausingOn})
+	require.Error(t, receive(t, s.stalls))
+	require.NoError(t, s.stop())
+	require.Len(t, s.stalls, 1)
+	require.NoError(t, <-s.stalls)
+}
+
+func TestGivingUpEndsAPause(t *testing.T) {
+	r := newRig(t)
+	r.publish("", numbered("p", 3)...)
+	r.drain(subscriber.Config{Handler: pausingOn, GiveUpAfter: 500 * time.Millisecond})
+	require.Equal(t, 3, scalar[int](r, `SELECT count(*) FROM @schema@.dead_letters WHERE error LIKE 'gave up after 500ms: %'`))
 }

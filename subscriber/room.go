@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/postern-outbox/postern/internal/backoff"
-	"github.com/postern-outbox/postern/subscriber/internal/lanes"
 )
 
 // claimState is what decides when to lease, and how much.
@@ -59,10 +58,7 @@ func (e *engine) prefetch() int {
 
 // leaseSize is how many messages the next claim asks for.
 func (e *engine) leaseSize() int {
-	switch {
-	case e.paused:
-		return 1
-	case e.cfg.LeaseSize > 0:
+	if e.cfg.LeaseSize > 0 {
 		return e.cfg.LeaseSize
 	}
 	size := min(e.prefetch()+(e.cfg.Workers-e.busyWorkers)*e.cfg.BatchSize, maxAdaptiveLease)
@@ -72,7 +68,7 @@ func (e *engine) leaseSize() int {
 // hasRoom reports whether another lease should be taken. What waits in slow lanes counts only as bytes.
 func (e *engine) hasRoom() bool {
 	if e.paused {
-		return e.backlog.Done() == e.locked && (e.probe == nil || e.probe.place.State() >= lanes.Done)
+		return e.backlog.Done() == e.locked
 	}
 	prefetch := e.prefetch()
 	available, sidelined := e.backlog.Supply()
@@ -84,7 +80,8 @@ func (e *engine) hasRoom() bool {
 func (e *engine) bytesAreFull() bool { return e.heldBytes > e.cfg.MaxBytes/3*2 }
 
 // awaitRoom returns false if ctx ends first.
-func (e *engine) awaitRoom(ctx context.Context) bool {
+func (c *claimer) awaitRoom(ctx context.Context) bool {
+	e := c.engine
 	starveAt := time.Now().Add(starveAfter)
 	for ctx.Err() == nil {
 		e.mu.Lock()
@@ -93,9 +90,13 @@ func (e *engine) awaitRoom(ctx context.Context) bool {
 			e.sidelineSlowKeys()
 			starveAt = now.Add(starveAfter)
 		}
-		room, wakeAt, cause := e.hasRoom(), starveAt, e.pauseCause
-		if room && e.paused && now.Before(e.probeAt) {
-			room, wakeAt = false, e.probeAt
+		room, wakeAt, cause := e.hasRoom(), starveAt, e.trouble
+		var notified <-chan struct{}
+		if room && e.paused {
+			_, wakeAt = e.nextProbe(now)
+			if room = !wakeAt.After(now); c.watch != nil {
+				notified = c.watch.C
+			}
 		}
 		e.wantsRoom = !room
 		if !room && e.expectMore {
@@ -105,13 +106,15 @@ func (e *engine) awaitRoom(ctx context.Context) bool {
 			e.wakeFlusher.send()
 		}
 		e.mu.Unlock()
-		e.report(stallPause, cause)
+		e.report(stallHandler, cause)
 		if room {
 			return true
 		}
 		select {
 		case <-ctx.Done():
 		case <-e.wakeClaimer:
+		case <-notified:
+			e.notice()
 		case <-time.After(wakeAt.Sub(now)):
 		}
 	}
@@ -127,11 +130,20 @@ func (e *engine) sidelineSlowKeys() {
 	}
 }
 
-func (e *engine) shareLoop(ctx context.Context) {
-	for e.cfg.LeaseSize == 0 && backoff.Sleep(ctx, shareEvery) {
+// reviewLoop does what no event prompts.
+func (e *engine) reviewLoop(ctx context.Context) {
+	for backoff.Sleep(ctx, shareEvery) {
 		e.mu.Lock()
-		e.shareSurplus()
+		if e.cfg.LeaseSize == 0 {
+			e.shareSurplus()
+		}
 		e.started = 0
+		if e.trouble != nil && e.backlog.Unfinished() == 0 {
+			e.breaker.Idle(time.Now())
+			if _, trouble := e.breaker.State(); trouble == nil {
+				e.followBreaker()
+			}
+		}
 		e.mu.Unlock()
 	}
 }

@@ -64,3 +64,23 @@ func TestStopLetsAHandlerFinish(t *testing.T) {
 	require.NoError(t, receive(t, stopped))
 	require.Equal(t, []string{"running"}, s.await(subscriber.Succeeded, 1))
 }
+
+func TestHandlerThatSucceedsAsItsContextEndsIsNoTimeout(t *testing.T) {
+	for name, want := range map[string]error{"succeeds": nil, "fails": subscriber.ErrShutdownTimeout} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			r.publish("", "last")
+			held := newBlocker()
+			s := r.start(subscriber.Config{ShutdownTimeout: 10 * time.Second, Handler: func(ctx context.Context, m *subscriber.Message) error {
+				if err := held.handle(ctx, m); want != nil {
+					return err
+				}
+				time.Sleep(50 * time.Millisecond) // Its commit.
+				return nil
+			}})
+			receive(t, held.started)
+			require.Equal(t, want, s.stop())
+			require.Equal(t, want != nil, r.remaining() == 1)
+		})
+	}
+}

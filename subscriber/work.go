@@ -15,6 +15,8 @@ type worker struct {
 	*engine
 	batch    []*delivery
 	messages []*Message // taken under the mutex, as shutdown may give up on the batch
+	began    time.Time
+	// verdicts stays empty if the handler returned no error.
 	verdicts []verdict
 }
 
@@ -33,21 +35,21 @@ func (e *engine) work() {
 	}()
 	e.mu.Lock()
 	for {
-		began, ok := w.next()
+		ok := w.next()
 		e.mu.Unlock()
 		if !ok {
 			returned = true
 			return
 		}
 		w.handle()
-		took := time.Since(began)
+		took := time.Since(w.began)
 		e.mu.Lock()
 		w.finish(took)
 	}
 }
 
 // next waits for a batch and starts it. It returns false at shutdown.
-func (w *worker) next() (began time.Time, ok bool) {
+func (w *worker) next() bool {
 	clear(w.batch)
 	clear(w.messages)
 	w.messages = w.messages[:0]
@@ -73,7 +75,8 @@ func (w *worker) next() (began time.Time, ok bool) {
 				for _, d := range w.batch {
 					w.messages = append(w.messages, d.msg)
 				}
-				return now, true
+				w.began = now
+				return true
 			}
 			// The process was frozen, and the lease's timer has not fired yet.
 			w.verdicts = slices.Repeat([]verdict{released}, len(w.batch))
@@ -83,7 +86,7 @@ func (w *worker) next() (began time.Time, ok bool) {
 		}
 		w.wakeWorkers.Wait()
 	}
-	return time.Time{}, false
+	return false
 }
 
 func (e *engine) mayStart(now time.Time) bool {
@@ -130,7 +133,9 @@ func (w *worker) handle() {
 	ctx, cancel := w.context()
 	defer cancel()
 	if w.cfg.Handler != nil {
-		w.verdicts = append(w.verdicts, w.cfg.judge(first.attempt, w.cfg.Handler(ctx, w.messages[0])))
+		if err := w.cfg.Handler(ctx, w.messages[0]); err != nil {
+			w.verdicts = w.judge(w.policy, w.began, w.batch, []error{err})
+		}
 		return
 	}
 	messages := slices.Clone(w.messages) // the handler may keep it
@@ -139,19 +144,15 @@ func (w *worker) handle() {
 		w.fail(fmt.Errorf("the batch handler returned %d outcomes for %d messages; return one for each, or nil", len(errs), len(messages)))
 		return
 	}
-	for i, d := range w.batch {
-		var err error
-		if errs != nil {
-			err = errs[i]
-		}
-		w.verdicts = append(w.verdicts, w.cfg.judge(d.attempt, err))
+	if slices.ContainsFunc(errs, func(err error) bool { return err != nil }) {
+		w.verdicts = w.judge(w.policy, w.began, w.batch, errs)
 	}
 }
 
 // fail gives the whole batch one error. It avoids the user's retry policy, which may be what panicked.
 func (w *worker) fail(err error) {
-	cfg := w.cfg
-	cfg.Retry = func(attempt int, err error) (delay time.Duration, retry bool) {
+	policy := w.policy
+	policy.Retry = func(attempt int, err error) (delay time.Duration, retry bool) {
 		defer func() {
 			if recover() != nil {
 				delay, retry = time.Second, true
@@ -159,10 +160,7 @@ func (w *worker) fail(err error) {
 		}()
 		return w.cfg.Retry(attempt, err)
 	}
-	w.verdicts = w.verdicts[:0]
-	for _, d := range w.batch {
-		w.verdicts = append(w.verdicts, cfg.judge(d.attempt, err))
-	}
+	w.verdicts = w.judge(policy, w.began, w.batch, slices.Repeat([]error{err}, len(w.batch)))
 }
 
 // announce records that possible poison messages are about to run, and reports whether they may.
@@ -205,57 +203,5 @@ func (w *worker) context() (context.Context, context.CancelFunc) {
 	return ctx, func() {
 		cancel()
 		release()
-	}
-}
-
-// finish applies the verdicts of a handler call.
-func (w *worker) finish(took time.Duration) {
-	w.busyWorkers--
-	w.timeHandler(took, len(w.batch))
-	// Any of its leases ends a batch's context.
-	cutShort := slices.ContainsFunc(w.verdicts, func(v verdict) bool { return v.err != nil }) &&
-		slices.ContainsFunc(w.batch, func(d *delivery) bool { return d.lease.ctx.Err() != nil })
-	var unfinished map[string]bool // keys with a message in this batch that has not succeeded
-	for i, d := range w.batch {
-		d.inHandler = false
-		v, succeeded := w.verdicts[i], false
-		if v.outcome == Succeeded && d.early != nil {
-			v, d.deferred = *d.early, false
-		}
-		switch {
-		case unfinished[d.place.Key()]:
-			d.deferred = false
-			w.conclude(d, released)
-		case v.outcome == Succeeded && d.deferred:
-		default:
-			succeeded = v.outcome == Succeeded
-			w.conclude(d, v.excusedIf(cutShort))
-		}
-		if !succeeded && d.place.Key() != "" && len(w.batch) > 1 {
-			if unfinished == nil {
-				unfinished = map[string]bool{}
-			}
-			unfinished[d.place.Key()] = true
-		}
-	}
-}
-
-// excusedIf spends no attempt on a handler that the engine itself cut short.
-func (v verdict) excusedIf(cutShort bool) verdict {
-	if cutShort && (v.outcome == Retried || v.outcome == DeadLettered) {
-		return verdict{outcome: Released, err: v.err}
-	}
-	return v
-}
-
-func (e *engine) settleDeferred(d *delivery, err error) {
-	v := e.cfg.judge(d.attempt, err)
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if !d.inHandler {
-		e.conclude(d, v.excusedIf(d.lease.ctx.Err() != nil))
-		e.wakeWorkers.Signal()
-	} else if d.early == nil {
-		d.early = &v
 	}
 }

@@ -55,7 +55,7 @@ A sink's settings are the parameters of its URL: see docs/sinks.md.`,
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	flags.StringVar(&c.configFile, "config", "", "YAML `file` of routes; route flags then stand in for its top-level keys")
-	flags.BoolVar(&c.drain, "drain", false, "exit when the sources are empty: 0, or 1 if anything was dead-lettered")
+	flags.BoolVar(&c.drain, "drain", false, "exit when the sources are empty: 0, or 1 if anything was dead-lettered or a sink refuses everything")
 	flags.BoolVar(&c.check, "check", false, "print the settings, probe each source and sink, and deliver nothing")
 	flags.BoolVar(&c.replay, "replay", false, "write the dead letters of the stream routes again, and exit")
 	c.route.AddFlags(flags)

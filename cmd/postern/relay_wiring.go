@@ -64,7 +64,7 @@ func (w *wiring) addAll(settings []relayconfig.Route) error {
 }
 
 func (w *wiring) add(s *relayconfig.Route, queuesInDatabase int32) error {
-	route := relay.Route{Name: s.Name}
+	route := relay.Route{Name: s.Name, TrustRefusals: s.TrustRefusals}
 	var check func(context.Context) error
 	if s.FromStream() {
 		source, err := s.StreamSource()

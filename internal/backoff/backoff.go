@@ -30,6 +30,13 @@ func (r *Reconnect) Next() time.Duration {
 	return Exponential(50*time.Millisecond, 2*time.Second, r.failures)
 }
 
+// Proportional is the wait before the next try at a destination that has been
+// failing for the given time: a quarter of that, from 50 ms up to 30 s. A repair
+// is thus noticed within a fraction of the outage.
+func Proportional(failingFor time.Duration) time.Duration {
+	return min(max(failingFor/4, 50*time.Millisecond), 30*time.Second)
+}
+
 // Sleep reports whether the whole time passed before ctx ended.
 func Sleep(ctx context.Context, d time.Duration) bool {
 	select {

@@ -3,6 +3,8 @@
 package telemetry
 
 import (
+	"time"
+
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/postern-outbox/postern/relay"
@@ -14,6 +16,7 @@ func NewRelay(config relay.Config, registerer prometheus.Registerer) (*relay.Rel
 	sizes := []float64{1, 4, 16, 64, 256, 1000, 4000, 10_000}
 	c := &collector{
 		state:    prometheus.NewDesc("postern_route_state", "1 for the state that the route is in.", []string{"route", "state"}, nil),
+		waiting:  prometheus.NewDesc("postern_route_waiting_seconds", "How long the route has been waiting, or 0.", route, nil),
 		messages: prometheus.NewDesc("postern_route_messages_total", "Messages by the outcome that their source was told.", []string{"route", "outcome"}, nil),
 		writeTime: prometheus.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "postern_sink_batch_write_seconds", Help: "Time that a sink took over a batch, stored or not.", Buckets: prometheus.ExponentialBuckets(.001, 2, 16),
@@ -46,13 +49,14 @@ func NewRelay(config relay.Config, registerer prometheus.Registerer) (*relay.Rel
 func label(text string) string { return string([]rune(text)) }
 
 type collector struct {
-	relay                *relay.Relay
-	state, messages      *prometheus.Desc
-	writeTime, writeSize *prometheus.HistogramVec
+	relay                    *relay.Relay
+	state, waiting, messages *prometheus.Desc
+	writeTime, writeSize     *prometheus.HistogramVec
 }
 
 func (c *collector) Describe(ch chan<- *prometheus.Desc) {
 	ch <- c.state
+	ch <- c.waiting
 	ch <- c.messages
 	c.writeTime.Describe(ch)
 	c.writeSize.Describe(ch)
@@ -67,7 +71,12 @@ func (c *collector) Collect(ch chan<- prometheus.Metric) {
 			}
 			ch <- prometheus.MustNewConstMetric(c.state, prometheus.GaugeValue, value, label(route.Name), string(state))
 		}
-		for outcome, n := range map[string]int64{"succeeded": route.Delivered, "retried": route.Retried, "dead_lettered": route.DeadLettered} {
+		var waiting time.Duration
+		if route.State == relay.Waiting {
+			waiting = time.Since(route.Since)
+		}
+		ch <- prometheus.MustNewConstMetric(c.waiting, prometheus.GaugeValue, waiting.Seconds(), label(route.Name))
+		for outcome, n := range map[string]int64{"succeeded": route.Delivered, "retried": route.Retried, "postponed": route.Postponed, "dead_lettered": route.DeadLettered} {
 			ch <- prometheus.MustNewConstMetric(c.messages, prometheus.CounterValue, float64(n), label(route.Name), outcome)
 		}
 	}

@@ -34,6 +34,8 @@ type Route struct {
 	BatchSize, Concurrency, MaxAttempts int
 	MaxBytes                            int64
 	Lease, RetryFirst, RetryLimit       time.Duration
+	GiveUpAfter                         time.Duration
+	TrustRefusals                       bool
 
 	LeaseSize, FlushSize               int
 	BatchWait, FlushWait, PollInterval time.Duration
@@ -79,6 +81,8 @@ func (r *Route) AddFlags(f *pflag.FlagSet) {
 	f.Var(count{&r.MaxAttempts, 1, 1 << 30}, "max-attempts", "failures that make a dead letter")
 	f.Var(duration{&r.RetryFirst, time.Millisecond}, "retry-first", "wait after a message's first failure; it doubles from there")
 	f.Var(duration{&r.RetryLimit, time.Millisecond}, "retry-limit", "longest wait after a failure")
+	f.Var(duration{&r.GiveUpAfter, 0}, "give-up-after", "dead-letter a message that still fails this long after its first failure, even in an outage (default: never)")
+	f.BoolVar(&r.TrustRefusals, "trust-refusals", r.TrustRefusals, "dead-letter each refused message at once, even if the sink refuses them all")
 
 	f.Var(count{&r.LeaseSize, 0, 10_000}, "lease-size", "messages leased at a time (default: follows the sink's speed)")
 	f.Var(count{&r.FlushSize, 0, 10_000}, "flush-size", "outcomes stored at a time; 1 repeats the least after a crash (default 2000)")
@@ -172,7 +176,7 @@ func keyOf(flag string) string { return strings.ReplaceAll(flag, "-", "_") }
 func (r *Route) QueueSource(b *broker.Broker) relay.QueueSource {
 	return relay.QueueSource{Broker: b, Subscriber: subscriber.Config{
 		Queue: r.From, Workers: r.Concurrency, BatchSize: r.BatchSize, BatchWait: r.BatchWait, MaxBytes: r.MaxBytes,
-		Retry: subscriber.Exponential(r.RetryFirst, r.RetryLimit), MaxAttempts: r.MaxAttempts, HoldKeys: r.HoldKeys,
+		Retry: subscriber.Exponential(r.RetryFirst, r.RetryLimit), MaxAttempts: r.MaxAttempts, GiveUpAfter: r.GiveUpAfter, HoldKeys: r.HoldKeys,
 		Lease: r.Lease, LeaseSize: r.LeaseSize, PollInterval: r.PollInterval,
 		FlushSize: r.FlushSize, FlushWait: r.FlushWait, AsyncAck: r.AsyncAck,
 	}}
@@ -194,7 +198,7 @@ func (r *Route) StreamSource() (relay.StreamSource, error) {
 		DeadLetterSubject: u.String("dead_letter_subject"),
 
 		BatchSize: r.BatchSize, Concurrency: r.Concurrency, MaxBytes: r.MaxBytes, AckWait: r.Lease,
-		MaxAttempts: r.MaxAttempts, Retry: subscriber.Exponential(r.RetryFirst, r.RetryLimit),
+		MaxAttempts: r.MaxAttempts, Retry: subscriber.Exponential(r.RetryFirst, r.RetryLimit), GiveUpAfter: r.GiveUpAfter,
 	}
 	if err = u.Err(); err == nil {
 		err = source.Validate()

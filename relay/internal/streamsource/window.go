@@ -1,9 +1,11 @@
-package relay
+package streamsource
 
 import (
 	"cmp"
 	"slices"
 	"time"
+
+	"github.com/postern-outbox/postern/internal/breaker"
 )
 
 // delivery is a stream's message between its fetch and its acknowledgement.
@@ -13,13 +15,23 @@ type delivery struct {
 	size     int64
 	// reply is empty once the consumer that delivered the message is gone. Its
 	// successor would take the acknowledgement for another message's.
-	reply    string
-	attempts int
-	due      time.Time
+	reply   string
+	history breaker.History
+	due     time.Time
 	// touched is when the server's AckWait last began.
 	touched time.Time
-	// unburied is set once storing the message's dead letter has failed.
-	unburied bool
+	// condemned is set once storing the message's dead letter has failed.
+	condemned bool
+}
+
+func (d *delivery) untried() bool { return d.history.Failures == 0 }
+
+func (d *delivery) failedAt(t time.Time) {
+	if d.untried() {
+		d.history.FirstFailed = t
+	}
+	d.history.Failures++
+	d.history.LastFailed = t
 }
 
 // window holds the deliveries that one relay is responsible for, and hands them
@@ -83,25 +95,69 @@ func (w *window) room() int {
 	return 0
 }
 
-// take returns the next batch that may be written, and if there is none, when
-// a retry is next due.
-func (w *window) take(now time.Time) (batch []*delivery, nextDue time.Time) {
+// leaders calls yield with each waiting delivery that no other of its key is ahead of.
+func (w *window) leaders(yield func(*delivery) bool) {
+	w.sort()
+	led := map[string]bool{}
+	for _, d := range w.waiting {
+		if d.Key != "" && (w.busyKeys[d.Key] || led[d.Key]) {
+			continue
+		}
+		if led[d.Key] = true; !yield(d) {
+			return
+		}
+	}
+}
+
+// hasUntried reports whether a delivery that has not failed could be written next.
+func (w *window) hasUntried() bool {
+	for d := range w.leaders {
+		if d.untried() {
+			return true
+		}
+	}
+	return false
+}
+
+// longestDue selects the n failed deliveries whose retries have been due for longest.
+func (w *window) longestDue(now time.Time, n int) func(*delivery) bool {
+	var due []*delivery
+	for d := range w.leaders {
+		if !d.untried() && !d.due.After(now) {
+			due = append(due, d)
+		}
+	}
+	slices.SortStableFunc(due, func(a, b *delivery) int { return a.due.Compare(b.due) })
+	chosen := map[*delivery]bool{}
+	for _, d := range due[:min(n, len(due))] {
+		chosen[d] = true
+	}
+	return func(d *delivery) bool { return chosen[d] }
+}
+
+func (w *window) sort() {
 	if w.disordered {
 		slices.SortStableFunc(w.waiting, inStreamOrder)
 		w.disordered = false
 	}
+}
+
+// take returns the next batch that may be written, and if there is none, when a
+// retry is next due. It takes only the wanted deliveries, unless wanted is nil.
+func (w *window) take(now time.Time, size int, wanted func(*delivery) bool) (batch []*delivery, nextDue time.Time) {
+	w.sort()
 	var bytes int64
 	var stuck map[string]bool
 	kept := w.waiting[:0]
 	for i, d := range w.waiting {
-		if len(batch) == w.batchSize || len(batch) > 0 && bytes+d.size > w.batchBytes {
+		if len(batch) == size || len(batch) > 0 && bytes+d.size > w.batchBytes {
 			kept = append(kept, w.waiting[i:]...)
 			break
 		}
 		switch {
 		case d.Key != "" && (w.busyKeys[d.Key] || stuck[d.Key]):
-		case d.due.After(now):
-			if nextDue.IsZero() || d.due.Before(nextDue) {
+		case d.due.After(now) || wanted != nil && !wanted(d):
+			if d.due.After(now) && (nextDue.IsZero() || d.due.Before(nextDue)) {
 				nextDue = d.due
 			}
 			if stuck == nil {
@@ -110,7 +166,7 @@ func (w *window) take(now time.Time) (batch []*delivery, nextDue time.Time) {
 			stuck[d.Key] = true
 		default:
 			if batch == nil {
-				batch = make([]*delivery, 0, min(w.batchSize, len(w.waiting)-i))
+				batch = make([]*delivery, 0, min(size, len(w.waiting)-i))
 			}
 			batch, bytes = append(batch, d), bytes+d.size
 			continue

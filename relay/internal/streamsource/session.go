@@ -1,11 +1,8 @@
-package relay
+package streamsource
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -13,6 +10,7 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/postern-outbox/postern/internal/backoff"
 	"github.com/postern-outbox/postern/internal/natsconn"
 )
 
@@ -89,23 +87,23 @@ func (s *session) newReply() string {
 	return s.inbox + strconv.Itoa(s.tokens)
 }
 
-func (sr *streamReader) bind(ctx context.Context, wake *alarm) {
-	if !time.Now().Before(sr.rebind.next) {
+func (sr *reader) bind(ctx context.Context, wake *alarm) {
+	if !time.Now().Before(sr.rebindAt) {
 		if err := sr.openSession(ctx); err != nil && ctx.Err() == nil {
 			sr.unbind(err)
 		}
 	}
 	if sr.session == nil {
-		wake.by(sr.rebind.next)
+		wake.by(sr.rebindAt)
 	}
 }
 
-func (sr *streamReader) openSession(ctx context.Context) error {
+func (sr *reader) openSession(ctx context.Context) error {
 	conn, err := sr.link.Conn(ctx)
 	if err != nil {
 		return err
 	}
-	info, err := sr.source.bind(ctx, conn)
+	info, err := sr.config.bind(ctx, conn)
 	if err != nil {
 		return err
 	}
@@ -114,13 +112,13 @@ func (sr *streamReader) openSession(ctx context.Context) error {
 		sr.window.disown()
 	}
 	w := &sr.window
-	w.batchSize = sr.source.BatchSize
+	w.batchSize = sr.config.BatchSize
 	for _, limit := range []int{info.Config.MaxAckPending, info.Config.MaxRequestBatch} {
 		if limit > 0 {
 			w.batchSize = min(w.batchSize, limit)
 		}
 	}
-	w.size = w.batchSize * (sr.source.Concurrency + 1)
+	w.size = w.batchSize * (sr.config.Concurrency + 1)
 
 	s := &session{
 		conn: conn, info: info, inbox: conn.NewInbox() + ".",
@@ -131,26 +129,31 @@ func (sr *streamReader) openSession(ctx context.Context) error {
 		return err
 	}
 	sr.session = s
-	sr.route.health.report(sourcePart, nil)
+	sr.route.SourceTrouble(nil)
 	return nil
 }
 
-func (sr *streamReader) unbind(err error) {
+func (sr *reader) unbind(err error) {
 	if s := sr.session; s != nil {
 		_ = s.sub.Unsubscribe()
 		sr.takeArrived()
+		// The server drops a connection that it cannot write to in time.
+		if took := time.Since(s.fetch.sent); s.fetch.reply != "" && took > fetchGrace {
+			sr.fetchSize.TimedOut(int64(s.fetch.wanted), took)
+			sr.fetchMisses++
+		}
 		// What is unconfirmed may not have arrived, and repeating it does no harm.
 		for _, acks := range s.unconfirmed {
 			sr.owed = append(sr.owed, acks.replies...)
 		}
 		sr.session = nil
 	}
-	sr.rebind.fail(0)
-	sr.route.health.report(sourcePart, fmt.Errorf("source: %w", err))
+	sr.rebindAt = time.Now().Add(sr.rebind.Next())
+	sr.route.SourceTrouble(fmt.Errorf("source: %w", err))
 }
 
 // tend sends what the server is due: acknowledgements, progress and a fetch.
-func (sr *streamReader) tend(mayFetch bool, wake *alarm) error {
+func (sr *reader) tend(mayFetch bool, wake *alarm) error {
 	s, now := sr.session, time.Now()
 	if err := sr.sendAcks(); err != nil {
 		return err
@@ -178,7 +181,7 @@ func (sr *streamReader) tend(mayFetch bool, wake *alarm) error {
 	case now.Before(s.nextFetch):
 		wake.by(s.nextFetch)
 	default:
-		if err := sr.startFetch(room); err != nil {
+		if err := sr.startFetch(int(sr.fetchSize.Of(int64(room)))); err != nil {
 			return err
 		}
 	}
@@ -186,10 +189,10 @@ func (sr *streamReader) tend(mayFetch bool, wake *alarm) error {
 	return nil
 }
 
-func (sr *streamReader) startFetch(count int) error {
+func (sr *reader) startFetch(count int) error {
 	s, config := sr.session, &sr.session.info.Config
-	timeout := sr.source.FetchTimeout
-	if sr.route.relay.config.Drain {
+	timeout := sr.config.FetchTimeout
+	if sr.config.Drain {
 		timeout = min(timeout, drainFetch)
 	}
 	if config.MaxRequestExpires > 0 {
@@ -201,7 +204,7 @@ func (sr *streamReader) startFetch(count int) error {
 		bytes = min(bytes, int64(config.MaxRequestMaxBytes))
 	}
 	now := time.Now()
-	s.fetch = fetch{reply: s.newReply(), wanted: count, sent: now, overdue: now.Add(timeout + fetchGrace)}
+	s.fetch = fetch{reply: s.newReply(), wanted: count, sent: now, overdue: now.Add(timeout + sr.grace())}
 	s.cameEmpty, sr.window.stretch = false, false
 	// With both no_wait and expires, the server waits for the first message only.
 	request := fmt.Appendf(nil, `{"batch":%d,"max_bytes":%d,"expires":%d,"no_wait":true}`, count, bytes, timeout)
@@ -209,7 +212,7 @@ func (sr *streamReader) startFetch(count int) error {
 }
 
 // receive handles msg and all that has arrived behind it.
-func (sr *streamReader) receive(msg *nats.Msg) error {
+func (sr *reader) receive(msg *nats.Msg) error {
 	s, start := sr.session, time.Now()
 	var trouble error
 	var mapped int
@@ -225,17 +228,17 @@ func (sr *streamReader) receive(msg *nats.Msg) error {
 		}
 		msg = <-s.msgs
 	}
-	sr.route.observe(PhaseMap, mapped, time.Since(start))
+	sr.route.Observe(phaseMap, mapped, time.Since(start))
 	return trouble
 }
 
-func (sr *streamReader) takeArrived() {
+func (sr *reader) takeArrived() {
 	if s := sr.session; len(s.msgs) > 0 {
 		_ = sr.receive(<-s.msgs) // The session is ending anyway.
 	}
 }
 
-func (sr *streamReader) accept(msg *nats.Msg, sequence uint64, stamp int64, now time.Time) {
+func (sr *reader) accept(msg *nats.Msg, sequence uint64, stamp int64, now time.Time) {
 	s := sr.session
 	stream := s.info.Stream
 	sr.window.add(&delivery{
@@ -249,7 +252,7 @@ func (sr *streamReader) accept(msg *nats.Msg, sequence uint64, stamp int64, now 
 		s.fetch.first = now
 	}
 	// A slow link is not a dead one.
-	if alive := now.Add(fetchGrace); alive.After(s.fetch.overdue) {
+	if alive := now.Add(sr.grace()); alive.After(s.fetch.overdue) {
 		s.fetch.overdue = alive
 	}
 	if s.fetch.got == s.fetch.wanted {
@@ -257,27 +260,40 @@ func (sr *streamReader) accept(msg *nats.Msg, sequence uint64, stamp int64, now 
 	}
 }
 
-func (sr *streamReader) endFetch() {
+func (sr *reader) endFetch() {
 	s := sr.session
 	// A fetch that found the stream empty is timed from its first message.
 	start := s.fetch.sent
 	if s.fetch.got < s.fetch.wanted {
 		start = s.fetch.first
 	}
-	sr.route.observe(PhaseFetch, s.fetch.got, time.Since(start))
+	sr.route.Observe(phaseFetch, s.fetch.got, time.Since(start))
 	if s.cameEmpty = s.fetch.got == 0; s.cameEmpty {
 		s.nextFetch = s.fetch.sent.Add(50 * time.Millisecond)
 	}
-	s.fetch, sr.rebind = fetch{}, probe{}
+	// What is on its way cannot be signalled as in progress, so it must arrive well within AckWait.
+	if got, took := int64(s.fetch.got), time.Since(start); got > 1 && took > s.info.Config.AckWait/2 {
+		sr.fetchSize.TimedOut(got, s.info.Config.AckWait/2)
+	} else if got > 0 {
+		sr.fetchSize.Succeeded(got, took)
+	}
+	if s.fetch.got == 0 || time.Since(start) < fetchGrace {
+		sr.fetchMisses = 0
+	}
+	s.fetch, sr.rebind = fetch{}, backoff.Reconnect{}
 }
 
+// grace is how long a fetch may stay silent. It grows while fetches get no
+// answer, as one large message on a slow link looks like silence.
+func (sr *reader) grace() time.Duration { return fetchGrace << min(sr.fetchMisses, 4) }
+
 // signal handles a message from the server itself.
-func (sr *streamReader) signal(msg *nats.Msg) error {
+func (sr *reader) signal(msg *nats.Msg) error {
 	s := sr.session
 	status, description := msg.Header.Get("Status"), msg.Header.Get("Description")
 	if acks, ok := s.unconfirmed[msg.Subject]; ok && status == "" {
 		delete(s.unconfirmed, msg.Subject)
-		sr.route.observe(PhaseAck, len(acks.replies), time.Since(acks.at))
+		sr.route.Observe(phaseAck, len(acks.replies), time.Since(acks.at))
 		return nil
 	} else if !ok && msg.Subject != s.fetch.reply {
 		return nil
@@ -293,54 +309,22 @@ func (sr *streamReader) signal(msg *nats.Msg) error {
 	return fmt.Errorf("consumer %s: %s %s", s.info.Name, status, description)
 }
 
-// sentAcks is a batch of acknowledgements whose last one asked for a confirmation.
-type sentAcks struct {
-	replies []string
-	at      time.Time
-}
-
-func (sr *streamReader) sendAcks() error {
-	s, start := sr.session, time.Now()
-	if len(sr.owed) == 0 {
-		return nil
-	}
-	last := len(sr.owed) - 1
-	for _, reply := range sr.owed[:last] {
-		if err := s.conn.Publish(reply, bodyAck); err != nil {
-			return err
-		}
-	}
-	confirmation := s.newReply()
-	if err := s.conn.PublishRequest(sr.owed[last], confirmation, bodyAck); err != nil {
-		return err
-	}
-	if len(s.unconfirmed) >= maxUnconfirmed {
-		clear(s.unconfirmed) // Any that are lost come back as redeliveries.
-	}
-	s.unconfirmed[confirmation] = sentAcks{sr.owed, start}
-	sr.owed = nil
-	return nil
-}
-
 // drained reports whether a drain is complete.
-func (sr *streamReader) drained(ctx context.Context) bool {
-	s, relay := sr.session, sr.route.relay
-	if !relay.config.Drain || !s.cameEmpty || sr.window.count > 0 {
+func (sr *reader) drained(ctx context.Context) bool {
+	s := sr.session
+	if !sr.config.Drain || !s.cameEmpty || sr.window.count > 0 {
 		return false
 	}
 	s.cameEmpty = false
-	written := relay.written.Load()
-	consumer, err := s.conn.JetStream.Consumer(ctx, s.info.Stream, s.info.Name)
-	if err != nil || consumer.CachedInfo().NumPending > 0 || consumer.CachedInfo().NumAckPending > 0 {
-		return false
-	}
-	sr.route.emptyUntil.Store(written + 1)
-	return relay.drained()
+	return sr.route.Drained(func() bool {
+		consumer, err := s.conn.JetStream.Consumer(ctx, s.info.Stream, s.info.Name)
+		return err == nil && consumer.CachedInfo().NumPending == 0 && consumer.CachedInfo().NumAckPending == 0
+	})
 }
 
 // stopFetching lets a fetch that is bringing messages end, and withdraws one
 // that is waiting, so that the server sends nothing into the void.
-func (sr *streamReader) stopFetching() {
+func (sr *reader) stopFetching() {
 	s := sr.session
 	if s == nil || s.fetch.reply == "" {
 		return
@@ -360,38 +344,5 @@ func (sr *streamReader) stopFetching() {
 	if sub, err := s.conn.ChanSubscribe(inbox+"*", s.msgs); err == nil {
 		_ = s.sub.Unsubscribe()
 		s.inbox, s.sub = inbox, sub
-	}
-}
-
-// handBack acknowledges what was stored and returns the rest, in order, for
-// the next relay to take at once.
-func (sr *streamReader) handBack() {
-	s := sr.session
-	if s == nil {
-		return
-	}
-	farewell := min(2*time.Second, sr.route.relay.config.ShutdownTimeout/10)
-	deadline := time.After(farewell)
-	sr.takeArrived()
-	err := sr.sendAcks()
-	for _, sequence := range slices.Sorted(maps.Keys(sr.window.held)) {
-		if err == nil {
-			err = s.conn.Publish(sr.window.held[sequence].reply, bodyNak)
-		}
-	}
-	if err == nil {
-		err = s.conn.FlushTimeout(farewell)
-	}
-	current := func(reply string) bool { return strings.HasPrefix(reply, s.inbox) }
-	for err == nil && slices.ContainsFunc(slices.Collect(maps.Keys(s.unconfirmed)), current) {
-		select {
-		case msg := <-s.msgs:
-			err = sr.receive(msg)
-		case <-deadline:
-			err = errors.New("no confirmation")
-		}
-	}
-	if err != nil {
-		sr.route.log.Warn("some messages may be delivered again: their acknowledgement failed", "error", err)
 	}
 }
