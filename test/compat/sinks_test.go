@@ -31,7 +31,18 @@ var samples = []struct{ id, key, subject, headers, payload string }{
 }
 
 // destination is an empty place for a sink to write to, and the way to read it back.
-type destination func(t *testing.T) (url string, read func() []string)
+type destination func(t *testing.T) (url string, read func() contents)
+
+// contents is what a destination holds. A later build may send more headers,
+// which a receiver ignores, so they are kept apart from the records.
+type contents struct{ records, headers []string }
+
+func (c *contents) add(id, record string, header map[string][]string) {
+	c.records = append(c.records, fmt.Sprintf("%q %q", id, record))
+	for name, values := range header {
+		c.headers = append(c.headers, fmt.Sprintf("%q has %s: %q", id, name, values))
+	}
+}
 
 func TestSinksWriteTheSameRecords(t *testing.T) {
 	sinks := []struct {
@@ -54,18 +65,21 @@ func TestSinksWriteTheSameRecords(t *testing.T) {
 				oldURL, readOld := sink.open(t)
 				release.relaySamples(t, db, oldURL)
 				released := readOld()
-				require.Len(t, released, len(samples))
+				require.Len(t, released.records, len(samples))
 
 				current.migrate(t, db)
 				newURL, readNew := sink.open(t)
 				current.relaySamples(t, db, newURL)
-				assert.ElementsMatch(t, released, readNew())
+				written := readNew()
+				assert.ElementsMatch(t, released.records, written.records)
+				assert.Subset(t, written.headers, released.headers)
 
 				if sink.dropsRepeats {
 					db.exec(t, "SELECT postern.publish('orders', 'no repeat'::text)")
 					current.relaySamples(t, db, oldURL)
-					assert.Subset(t, readOld(), released)
-					assert.Len(t, readOld(), len(samples)+1, "the repeats must be dropped, and the new message stored")
+					stored := readOld().records
+					assert.Subset(t, stored, released.records)
+					assert.Len(t, stored, len(samples)+1, "the repeats must be dropped, and the new message stored")
 				}
 			})
 		}
@@ -82,9 +96,9 @@ func (b *build) relaySamples(t *testing.T, db *database, to string) {
 	b.run(t, db.owner, "relay", "--drain", "--from", "orders", "--to", to)
 }
 
-func folder(t *testing.T) (string, func() []string) {
+func folder(t *testing.T) (string, func() contents) {
 	dir := t.TempDir()
-	return "file://" + dir, func() (records []string) {
+	return "file://" + dir, func() (c contents) {
 		files := os.DirFS(dir)
 		paths, err := fs.Glob(files, "*/*/*.jsonl")
 		require.NoError(t, err)
@@ -92,44 +106,44 @@ func folder(t *testing.T) (string, func() []string) {
 			text, err := fs.ReadFile(files, file)
 			require.NoError(t, err)
 			for _, line := range lines(string(text)) {
-				records = append(records, path.Dir(file)+" "+line)
+				c.add(path.Dir(file), line, nil)
 			}
 		}
-		return records
+		return c
 	}
 }
 
-func requests(t *testing.T) (string, func() []string) {
+func requests(t *testing.T) (string, func() contents) {
 	hook := newWebhook(t, nil)
-	return hook.url, func() (records []string) {
+	return hook.url, func() (c contents) {
 		for _, d := range hook.deliveries() {
-			records = append(records, fmt.Sprintf("%q %q", d.header, d.payload))
+			c.add(d.id, d.payload, d.header)
 		}
-		return records
+		return c
 	}
 }
 
 func table(parameters string) destination {
-	return func(t *testing.T) (string, func() []string) {
+	return func(t *testing.T) (string, func() contents) {
 		db := newDatabase(t)
 		u, err := url.Parse(db.owner)
 		require.NoError(t, err)
 		u.RawQuery = strings.TrimPrefix(u.RawQuery+"&create=true&table=records"+parameters, "&")
-		return u.String(), func() []string {
+		return u.String(), func() contents {
 			// seq is the order of arrival, which only a key fixes.
 			columns := column[string](t, db, `
 				SELECT string_agg(format('%L, %I', attname || ' ' || format_type(atttypid, atttypmod), attname), ', ' ORDER BY attname)
 				FROM pg_attribute WHERE attrelid = 'records'::regclass AND attnum > 0 AND attname <> 'seq'`)
-			return column[string](t, db, "SELECT ROW("+columns[0]+")::text FROM records")
+			return contents{records: column[string](t, db, "SELECT ROW("+columns[0]+")::text FROM records")}
 		}
 	}
 }
 
-func stream(t *testing.T) (string, func() []string) {
+func stream(t *testing.T) (string, func() contents) {
 	server, err := natsserver.Start(natsserver.Config{})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, server.Close()) })
-	return server.URL() + "/ORDERS?create=true&timeout=30s", func() (records []string) {
+	return server.URL() + "/ORDERS?create=true&timeout=30s", func() (c contents) {
 		conn, err := nats.Connect(server.URL())
 		require.NoError(t, err)
 		defer conn.Close()
@@ -140,8 +154,8 @@ func stream(t *testing.T) (string, func() []string) {
 		for n := range orders.CachedInfo().State.LastSeq {
 			m, err := orders.GetMsg(t.Context(), n+1)
 			require.NoError(t, err)
-			records = append(records, fmt.Sprintf("%s %q %q", m.Subject, m.Header, m.Data))
+			c.add(m.Header.Get(jetstream.MsgIDHeader), m.Subject+" "+string(m.Data), m.Header)
 		}
-		return records
+		return c
 	}
 }
