@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -36,9 +37,9 @@ func newRelayCommand(a *app) *cobra.Command {
 		Long: `Carry messages from outbox queues and JetStream streams into destinations. A
 message leaves its source only once the destination has stored it.
 
-While a database or destination is down, its route waits, says why, and spends
-no attempts. Any number of relays may share a source. On SIGTERM the relay
-finishes the writes in flight and hands the rest back.
+While a database or destination is down, or refuses every message, its route
+waits, says why, and spends no attempts. Any number of relays may share a
+source. On SIGTERM the relay finishes the writes in flight and hands the rest back.
 
 A sink's settings are the parameters of its URL: see docs/sinks.md.`,
 		Example: `  postern relay --from orders --to 'nats://localhost:4222/ORDERS?create=true'
@@ -97,6 +98,9 @@ func (c *relayCommand) run(cmd *cobra.Command) error {
 	if err != nil {
 		return usageError{err}
 	}
+	var warnings sync.WaitGroup
+	defer warnings.Wait()
+	warnings.Go(func() { wired.warn(cmd.Context()) })
 	if c.check {
 		if err := relayconfig.Print(cmd.OutOrStdout(), c.process, settings); err != nil {
 			return err

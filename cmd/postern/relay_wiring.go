@@ -18,6 +18,7 @@ import (
 	"github.com/postern-outbox/postern/internal/dburl"
 	"github.com/postern-outbox/postern/internal/readiness"
 	"github.com/postern-outbox/postern/internal/schema"
+	"github.com/postern-outbox/postern/internal/store/admin"
 	"github.com/postern-outbox/postern/outbox/keyring"
 	"github.com/postern-outbox/postern/relay"
 )
@@ -33,6 +34,8 @@ type wiring struct {
 	// checkSource holds a probe for each route's source.
 	checkSource []func(context.Context) error
 	keyFiles    []keyFile
+	// hints holds, for each route, a question to its database about its queue's name, or nil.
+	hints []func(context.Context) (string, error)
 }
 
 // sourceDatabase is shared by the routes whose queues it holds.
@@ -66,6 +69,7 @@ func (w *wiring) addAll(settings []relayconfig.Route) error {
 func (w *wiring) add(s *relayconfig.Route, queuesInDatabase int32) error {
 	route := relay.Route{Name: s.Name, TrustRefusals: s.TrustRefusals}
 	var check func(context.Context) error
+	var hint func(context.Context) (string, error)
 	if s.FromStream() {
 		source, err := s.StreamSource()
 		if err != nil {
@@ -83,6 +87,7 @@ func (w *wiring) add(s *relayconfig.Route, queuesInDatabase int32) error {
 		check = func(ctx context.Context) error {
 			return readiness.Check(ctx, db.pool, name, readiness.Scope{Queue: s.From})
 		}
+		hint = func(ctx context.Context) (string, error) { return admin.New(db.pool, name).QueueHint(ctx, s.From) }
 	}
 	var err error
 	if route.Decrypt, err = w.keyRing(s, "decrypt-keys", s.DecryptKeys, s.DecryptKeysFile); err != nil {
@@ -92,10 +97,32 @@ func (w *wiring) add(s *relayconfig.Route, queuesInDatabase int32) error {
 		return err
 	}
 	if route.Sink, err = openSink(s.To); err != nil {
-		return s.Blame("to", err)
+		return s.Invalid("to", err)
 	}
-	w.routes, w.checkSource = append(w.routes, route), append(w.checkSource, check)
+	w.routes, w.checkSource, w.hints = append(w.routes, route), append(w.checkSource, check), append(w.hints, hint)
 	return nil
+}
+
+// warn logs the settings that are legal but probably not what was meant. It does
+// not wait long for a database, whose troubles the routes report.
+func (w *wiring) warn(ctx context.Context) {
+	for _, route := range w.routes {
+		if sink, ok := route.Sink.(interface{ Warnings() []string }); ok {
+			for _, warning := range sink.Warnings() {
+				w.log.Warn("check the sink's URL", "route", route.Name, "hint", warning)
+			}
+		}
+	}
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	for i, ask := range w.hints {
+		if ask == nil {
+			continue
+		}
+		if hint, _ := ask(ctx); hint != "" {
+			w.log.Warn("check the queue's name", "route", w.routes[i].Name, "hint", hint)
+		}
+	}
 }
 
 func (w *wiring) database(s *relayconfig.Route, queues int32) (*sourceDatabase, error) {
@@ -105,14 +132,14 @@ func (w *wiring) database(s *relayconfig.Route, queues int32) (*sourceDatabase, 
 		}
 	}
 	if _, err := schema.Parse(s.Database.Schema); err != nil {
-		return nil, s.Blame("schema", err)
+		return nil, s.Invalid("schema", err)
 	}
 	if _, err := dburl.ParseListen(s.Database.ListenURL); err != nil {
-		return nil, s.Blame("listen-url", err)
+		return nil, s.Invalid("listen-url", err)
 	}
 	config, err := dburl.Parse(s.Database.URL)
 	if err != nil {
-		return nil, s.Blame("database-url", err)
+		return nil, s.Invalid("database-url", err)
 	}
 	if !strings.Contains(s.Database.URL, "pool_max_conns") {
 		// Each route may lease, flush and renew at once. Connections open only when needed.
@@ -126,7 +153,7 @@ func (w *wiring) database(s *relayconfig.Route, queues int32) (*sourceDatabase, 
 	}
 	db := &sourceDatabase{settings: s.Database}
 	if db.pool, err = pgxpool.NewWithConfig(context.Background(), config); err != nil {
-		return nil, s.Blame("database-url", err)
+		return nil, s.Invalid("database-url", err)
 	}
 	w.databases = append(w.databases, db)
 	db.broker, err = broker.New(db.pool, broker.Config{Schema: s.Database.Schema, ListenURL: s.Database.ListenURL, Logger: w.log})
@@ -149,7 +176,7 @@ func (w *wiring) keyRing(s *relayconfig.Route, flag, keys, path string) (ring *k
 		w.keyFiles = append(w.keyFiles, keyFile{path, ring})
 	}
 	if err != nil {
-		return nil, s.Blame(flag, err)
+		return nil, s.Invalid(flag, err)
 	}
 	return ring, nil
 }

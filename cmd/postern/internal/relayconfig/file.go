@@ -105,10 +105,10 @@ func (f File) Parse(data []byte) ([]Route, error) {
 			if routes[i].FromStream() {
 				remedy = "give each route its own consumer"
 			}
-			return nil, routes[i].Blame("from", fmt.Errorf("the route on line %d has the same source, and each would get only some of its messages: %s", list.Content[j].Line, remedy))
+			return nil, routes[i].Invalid("from", fmt.Errorf("the route on line %d has the same source, and each would get only some of its messages: %s", list.Content[j].Line, remedy))
 		}
 		if line, taken := named[routes[i].Name]; taken {
-			return nil, routes[i].Blame("name", fmt.Errorf("%q is also the route on line %d: give each route its own name", routes[i].Name, line))
+			return nil, routes[i].Invalid("name", fmt.Errorf("%q is also the route on line %d: give each route its own name", routes[i].Name, line))
 		}
 		named[routes[i].Name] = item.Line
 	}
@@ -217,12 +217,12 @@ func (f File) setURL(route *Route, flag *pflag.Flag, node *yaml.Node) error {
 	}
 	url, ok := params["url"]
 	if !ok {
-		return route.Blame(flag.Name, errors.New(`needs the key "url" beside its parameters`))
+		return route.Invalid(flag.Name, errors.New(`needs the key "url" beside its parameters`))
 	}
 	delete(params, "url")
 	route.lines[flag.Name] = route.lines[flag.Name+".url"]
 	if url, err = sinkurl.Merge(url, params); err != nil {
-		return route.Blame(flag.Name, err)
+		return route.Invalid(flag.Name, err)
 	}
 	return flag.Value.Set(url)
 }

@@ -119,15 +119,15 @@ func (r *Route) sharesSource(other Route) bool {
 func (r *Route) Complete(given func(flag string) bool) error {
 	switch {
 	case r.From == "":
-		return r.Blame("from", errors.New("is missing: name a queue, or give a nats:// URL"))
+		return r.Invalid("from", errors.New("is missing: name a queue, or give a nats:// URL"))
 	case r.To == "":
-		return r.Blame("to", errors.New("is missing: give the sink's URL, such as nats://localhost:4222"))
+		return r.Invalid("to", errors.New("is missing: give the sink's URL, such as nats://localhost:4222"))
 	case r.RetryLimit < r.RetryFirst:
-		return r.Blame("retry-limit", fmt.Errorf("must not be less than the first wait, %v", r.RetryFirst))
+		return r.Invalid("retry-limit", fmt.Errorf("must not be less than the first wait, %v", r.RetryFirst))
 	case r.EncryptKeys != "" && r.EncryptKeysFile != "":
-		return r.Blame("encrypt-keys", errors.New("is given together with encrypt_keys_file: keep one"))
+		return r.Invalid("encrypt-keys", errors.New("is given together with encrypt_keys_file: keep one"))
 	case r.DecryptKeys != "" && r.DecryptKeysFile != "":
-		return r.Blame("decrypt-keys", errors.New("is given together with decrypt_keys_file: keep one"))
+		return r.Invalid("decrypt-keys", errors.New("is given together with decrypt_keys_file: keep one"))
 	}
 	name := r.From
 	if r.FromStream() {
@@ -135,7 +135,7 @@ func (r *Route) Complete(given func(flag string) bool) error {
 		if i := slices.IndexFunc(queueOnly, func(flag string) bool {
 			return given(flag) && (r.file != "" || flag != "database-url" && flag != "schema")
 		}); i >= 0 {
-			return r.Blame(queueOnly[i], errors.New("applies to a route from a queue, and this one reads a stream"))
+			return r.Invalid(queueOnly[i], errors.New("applies to a route from a queue, and this one reads a stream"))
 		}
 		source, err := r.StreamSource()
 		if err != nil {
@@ -151,9 +151,9 @@ func (r *Route) Complete(given func(flag string) bool) error {
 	return nil
 }
 
-// Blame returns err as a fault of a setting, named as the user gave it: by its
+// Invalid returns err as a fault of a setting, named as the user gave it: by its
 // flag, or by its file, line and key.
-func (r *Route) Blame(flag string, err error) error {
+func (r *Route) Invalid(flag string, err error) error {
 	if r.file == "" {
 		return fmt.Errorf("--%s: %w", flag, err)
 	}
@@ -186,7 +186,7 @@ func (r *Route) QueueSource(b *broker.Broker) relay.QueueSource {
 func (r *Route) StreamSource() (relay.StreamSource, error) {
 	u, err := sinkurl.Parse(r.From, "nats")
 	if err != nil {
-		return relay.StreamSource{}, r.Blame("from", err)
+		return relay.StreamSource{}, r.Invalid("from", err)
 	}
 	source := relay.StreamSource{
 		NATS:              relay.NATS(natsconn.FromURL(u, relay.NewSecret)),
@@ -204,7 +204,7 @@ func (r *Route) StreamSource() (relay.StreamSource, error) {
 		err = source.Validate()
 	}
 	if err != nil {
-		return relay.StreamSource{}, r.Blame("from", err)
+		return relay.StreamSource{}, r.Invalid("from", err)
 	}
 	return source, nil
 }
