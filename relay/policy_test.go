@@ -1,6 +1,6 @@
 package relay_test
 
-// One message must not stop the rest, and an outage must not be blamed on the messages.
+// One message must not stop the rest, and an outage must not count against the messages.
 
 import (
 	"errors"

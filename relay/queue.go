@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/postern-outbox/postern/broker"
+	"github.com/postern-outbox/postern/internal/backoff"
 	"github.com/postern-outbox/postern/internal/breaker"
 	"github.com/postern-outbox/postern/subscriber"
 )
@@ -64,9 +65,7 @@ func (s QueueSource) open(r *route) (func(context.Context) error, error) {
 			}
 			r.health.report(schemaPart, fmt.Errorf("source: %w", err))
 			r.health.report(sourcePart, nil)
-			select {
-			case <-time.After(checkInterval):
-			case <-ctx.Done():
+			if !backoff.Sleep(ctx, checkInterval) {
 				return nil
 			}
 		}

@@ -179,7 +179,7 @@ func runVictim(schema string) {
 }
 
 func TestMessageThatKillsTheProcessAloneDies(t *testing.T) {
-	// Two deaths make suspects, a batch needs one more to be split, and each attempt takes one.
+	// Two deaths isolate messages, a batch needs one more to be split, and each attempt takes one.
 	t.Run("single", func(t *testing.T) { testPoison(t, "single", 4) })
 	t.Run("batch", func(t *testing.T) { testPoison(t, "batch", 5) })
 }

@@ -118,7 +118,7 @@ func (r *rig) until(sql string) {
 	}, patience, 10*time.Millisecond, sql)
 }
 
-// untilAsleep waits until a subscriber holds the queue's gate.
+// untilAsleep waits until a subscriber holds the queue's wake-up lock.
 func (r *rig) untilAsleep() {
 	r.t.Helper()
 	r.until(`SELECT EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND mode = 'ExclusiveLock' AND objsubid = 1

@@ -29,7 +29,7 @@ func TestNoMessageWaitsForTheSlowPoll(t *testing.T) {
 		arrived <- m.ID
 		return nil
 	}}
-	// This one is first to the gate, and then has no room until the end.
+	// This one is first to the wake-up lock, and then has no room until the end.
 	held := newBlocker()
 	defer close(held.opened)
 	r.start(subscriber.Config{PollInterval: never, Workers: 1, LeaseSize: 1, Handler: held.handle})

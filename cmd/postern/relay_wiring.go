@@ -15,6 +15,7 @@ import (
 
 	"github.com/postern-outbox/postern/broker"
 	"github.com/postern-outbox/postern/cmd/postern/internal/relayconfig"
+	"github.com/postern-outbox/postern/internal/backoff"
 	"github.com/postern-outbox/postern/internal/dburl"
 	"github.com/postern-outbox/postern/internal/readiness"
 	"github.com/postern-outbox/postern/internal/schema"
@@ -183,12 +184,7 @@ func (w *wiring) keyRing(s *relayconfig.Route, flag, keys, path string) (ring *k
 
 // followKeyFiles lets keys be added and rotated under a running relay, until ctx ends.
 func (w *wiring) followKeyFiles(ctx context.Context) {
-	for len(w.keyFiles) > 0 {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(3 * time.Second):
-		}
+	for len(w.keyFiles) > 0 && backoff.Sleep(ctx, 3*time.Second) {
 		for _, file := range w.keyFiles {
 			if next, err := keyring.Load(file.path); err != nil {
 				w.log.Warn("keeping the keys read before", "error", err)
