@@ -76,9 +76,11 @@ func (r *rig) start(ctx context.Context, bug *bug, died func(error)) error {
 	return errors.Join(r.awaitDelivery(ctx), r.repair(ctx))
 }
 
-// routesYAML gives the stream's route the defaults. The webhook's route retries
-// quickly, so that a message that it never takes is dead within the limit.
-const routesYAML = `routes:
+// routesYAML keeps retries short. A message that was tried during an outage sits out its own
+// backoff when that has ended, and by default that alone can exceed the limit to resume.
+const routesYAML = `retry_first: 20ms
+retry_limit: 500ms
+routes:
   - from: %s
     to: %s
   - from: %s
@@ -87,8 +89,6 @@ const routesYAML = `routes:
     concurrency: %d
     flush_size: %d
     max_attempts: 6
-    retry_first: 20ms
-    retry_limit: 500ms
 `
 
 func (r *rig) startRelay(p *process) error {
