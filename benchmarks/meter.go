@@ -248,9 +248,9 @@ func (m *meter) claims(ctx context.Context) (*claims, error) {
 	var c claims
 	err := m.uncounted.QueryRow(ctx, `
 		SELECT sum(calls), sum(shared_blks_hit + shared_blks_read) FROM pg_stat_statements
-		WHERE toplevel AND strpos(query, '._claim(') > 0`).Scan(&c.calls, &c.pages)
+		WHERE toplevel AND strpos(query, '._lease_batch(') > 0`).Scan(&c.calls, &c.pages)
 	if err != nil {
-		return nil, fmt.Errorf("count the pages that _claim read: %w", err)
+		return nil, fmt.Errorf("count the pages that claims read: %w", err)
 	}
 	return &c, nil
 }

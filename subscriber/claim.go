@@ -15,10 +15,8 @@ import (
 
 const (
 	minCallTimeout, maxCallTimeout = 3 * time.Second, 10 * time.Second
-	// parkingScan is how many rows a claim looks at while keys block the way.
-	parkingScan = 5000
-	// parkAfter is how long the cursor waits behind another subscriber's keys before it parks their rows.
-	parkAfter = 200 * time.Millisecond
+	// sweepPolls is how many poll intervals pass between two steps of the sweep.
+	sweepPolls = 5
 )
 
 // callTimeout bounds a database call that moves no payloads. It follows the lease,
@@ -34,15 +32,12 @@ type claimer struct {
 	dbCtx context.Context
 	watch *wake.Watch // nil when draining
 
-	last         store.Claimed // with its rows cleared
-	leased       int
-	foundAt      time.Time // when a claim last leased something
-	blockedSince time.Time
-	impatient    bool
-	woken        bool // a notification ended the last wait
-	// parkingOwed is how long claims must park before one may look ahead again.
-	parkingOwed time.Duration
-	toldPaused  bool
+	last       store.Claimed // with its rows cleared
+	leased     int
+	foundAt    time.Time // when a claim last leased something
+	sweptAt    time.Time
+	woken      bool // a notification ended the last wait
+	toldPaused bool
 }
 
 // run returns when ctx ends or the queue is drained, and with an error only about the schema.
@@ -84,10 +79,8 @@ func (c *claimer) claim() error {
 		}
 	}
 	req := c.request()
-	ctx, cancel := context.WithTimeout(c.dbCtx, max(c.cfg.Lease, minCallTimeout))
-	defer cancel()
 	asked := time.Now()
-	claimed, err := c.queue.Claim(ctx, req)
+	claimed, err := c.queue.Claim(c.dbCtx, req)
 	took := time.Since(asked)
 	if hook := c.cfg.Hooks.Leased; hook != nil && len(claimed.Rows) > 0 {
 		hook(c.cfg.Queue, len(claimed.Rows), took)
@@ -97,11 +90,11 @@ func (c *claimer) claim() error {
 	c.claiming = false
 	c.expectMore = claimed.More && len(claimed.Rows) == req.Count
 	c.keysWait = claimed.Waiting || claimed.Blocked
-	if err != nil || claimed.Lone {
+	if err != nil || claimed.Single {
 		c.ended = append(c.ended, req.Ended...)
 	}
 	if len(claimed.Rows) > 0 {
-		c.admit(req.Token, claimed.Rows, asked)
+		c.admit(req.Token, claimed.Rows, asked.Add(claimed.Extra))
 	}
 	c.wakeWorkers.Signal()
 	if c.backlog.Done() > 0 {
@@ -113,17 +106,26 @@ func (c *claimer) claim() error {
 		c.foundAt = time.Now()
 	}
 	clear(claimed.Rows) // lets go of the payloads
-	if c.last = claimed; req.LookAhead {
-		c.parkingOwed, c.last.Parking, c.leased = 2*took, true, 0
+	if c.last = claimed; err != nil {
 		return err
 	}
-	c.parkingOwed = max(c.parkingOwed-took, 0)
-	// Another subscriber that works through a key moves the cursor on. One that does not is in the way.
-	if !claimed.Blocked || claimed.Advanced || c.blockedSince.IsZero() {
-		c.blockedSince = asked
-	}
-	c.impatient = c.impatient && claimed.Parking || claimed.Blocked && time.Since(c.blockedSince) > parkAfter+took
+	mended, err := c.sweepIfDue()
+	c.last.More = c.last.More || mended
 	return err
+}
+
+// sweepIfDue looks now and then for messages that a change by hand has hidden from claims.
+func (c *claimer) sweepIfDue() (mended bool, err error) {
+	if c.sweptAt.IsZero() {
+		c.sweptAt = time.Now()
+	}
+	if time.Since(c.sweptAt)/sweepPolls < c.cfg.PollInterval {
+		return false, nil
+	}
+	c.sweptAt = time.Now()
+	ctx, cancel := context.WithTimeout(c.dbCtx, c.callTimeout())
+	defer cancel()
+	return c.queue.Sweep(ctx)
 }
 
 func (c *claimer) request() store.Request {
@@ -131,17 +133,10 @@ func (c *claimer) request() store.Request {
 	defer c.mu.Unlock()
 	req := store.Request{
 		Token: rand.Int64(), Lease: c.cfg.Lease, Count: c.leaseSize(), Bytes: max(min(c.cfg.MaxBytes/2, c.cfg.MaxBytes-c.heldBytes), 1),
-		Mine: slices.Collect(maps.Keys(c.leases)), Ended: c.ended, Stalled: c.backlog.Sweep(), Impatient: c.impatient, Woken: c.woken,
+		Mine: slices.Collect(maps.Keys(c.leases)), Ended: c.ended, Stalled: c.backlog.Sweep(), Woken: c.woken,
+		Timeout: max(c.cfg.Lease, minCallTimeout),
 	}
 	c.limitToProbe(&req)
-	req.Scan = req.Count
-	if c.last.Parking && c.leased < req.Count || c.impatient {
-		req.Scan = max(req.Count, parkingScan)
-		// Parking a long backlog takes a while, but reading past it is quick.
-		if req.LookAhead = c.last.Parking && c.last.More && c.parkingOwed == 0; req.LookAhead {
-			req.Scan = req.Count
-		}
-	}
 	c.ended, c.claiming, c.lookAgain, c.woken = nil, true, false, false
 	return req
 }

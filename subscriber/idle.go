@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/postern-outbox/postern/internal/store"
 	"github.com/postern-outbox/postern/internal/wake"
 )
 
@@ -11,11 +12,11 @@ import (
 // also gathers a busy queue's messages into batches, then ever more slowly.
 const (
 	briskPoll = 10 * time.Millisecond
-	// slowestBriskPoll bounds the latency while the gate is open.
+	// slowestBriskPoll bounds the latency while the wake-up lock is free.
 	slowestBriskPoll = 40 * time.Millisecond
-	// A publisher's long transaction keeps the gate open for long, so polls slow down further.
+	// A publisher's long transaction keeps the wake-up lock out of reach for long, so polls slow down further.
 	longWait, longWaitPoll = 3 * time.Second, 200 * time.Millisecond
-	// quietAfter is how long the queue must be empty before the gate is tried.
+	// quietAfter is how long the queue must be empty before the wake-up lock is tried.
 	quietAfter = 25 * time.Millisecond
 	// blockedPoll is how soon rows behind another subscriber's keys are tried again.
 	blockedPoll = 25 * time.Millisecond
@@ -67,7 +68,7 @@ func (c *claimer) idle(ctx context.Context) (drained bool, err error) {
 		asked := time.Now()
 		brief, cancel := context.WithTimeout(c.dbCtx, c.callTimeout())
 		stop := context.AfterFunc(ctx, cancel)
-		glance, err := c.queue.Peek(brief)
+		glance, err := c.queue.Poll(brief)
 		stop()
 		cancel()
 		if err != nil {
@@ -79,11 +80,14 @@ func (c *claimer) idle(ctx context.Context) (drained bool, err error) {
 		if glance.Work {
 			return false, nil
 		}
+		if mended, err := c.sweepIfDue(); mended || err != nil {
+			return false, err
+		}
 		nextDue = glance.NextDue
 	}
 }
 
-// pace tries for the gate if the time is right, and returns how long to wait before the next poll.
+// pace tries for the wake-up lock if the time is right, and returns how long to wait before the next poll.
 func (c *claimer) pace(ctx context.Context, poll, idleFor time.Duration) (time.Duration, wake.State) {
 	state := wake.Deaf
 	if c.watch != nil {
@@ -107,13 +111,11 @@ func (c *claimer) pace(ctx context.Context, poll, idleFor time.Duration) (time.D
 		wait = min(poll, slowestBriskPoll)
 	}
 	// Just short of the interval: pgxpool pings a connection that has idled for a whole second.
-	return min(wait, c.cfg.PollInterval-c.cfg.PollInterval/50), state
+	return min(wait, c.cfg.PollInterval-c.cfg.PollInterval/50, store.DueHorizon), state
 }
 
 func (c *claimer) hasBacklog(ctx context.Context) (bool, error) {
-	ctx, cancel := context.WithTimeout(ctx, time.Minute)
-	defer cancel()
-	left, paused, err := c.queue.HasBacklog(ctx)
+	left, paused, err := c.queue.HasBacklog(ctx, c.callTimeout())
 	if left && paused && !c.toldPaused {
 		c.toldPaused = true
 		c.cfg.Logger.Warn("the queue is paused, so draining waits; run postern resume")

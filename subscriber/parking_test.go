@@ -35,7 +35,7 @@ func TestClaimsStopPayingForAWaitingKeysBacklog(t *testing.T) {
 		r.publish("other", "a", "b") // two, so that it takes a full claim
 		require.Equal(t, []string{"a", "b"}, s.await(subscriber.Succeeded, 2))
 		cheapest = min(cheapest, scalar[int](r, `SELECT max((shared_blks_hit + shared_blks_read) / calls) FROM pg_stat_statements
-			WHERE toplevel AND strpos(query, '_claim(') > 0`))
+			WHERE toplevel AND strpos(query, '_lease_batch(') > 0`))
 	}
 	t.Logf("a claim touches %d pages beside a backlog of %d", cheapest, backlogPages)
 	require.Less(t, cheapest, backlogPages/10)

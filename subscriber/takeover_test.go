@@ -18,7 +18,7 @@ func TestRenewalAfterATakeoverChangesNothing(t *testing.T) {
 	require.NoError(t, err)
 	defer frozen.Close(context.Background())
 	const token = 1
-	claimed, err := frozen.Claim(ctx, store.Request{Token: token, Lease: never, Count: 1, Scan: 1, Bytes: 1 << 20})
+	claimed, err := frozen.Claim(ctx, store.Request{Token: token, Lease: never, Count: 1, Timeout: patience, Bytes: 1 << 20})
 	require.NoError(t, err)
 	require.Len(t, claimed.Rows, 1)
 

@@ -11,6 +11,10 @@ type Size struct {
 	limit time.Duration
 }
 
+// SlowStart returns a size that begins at bound, and grows only as tries prove
+// quick beside the time limit.
+func SlowStart(bound int64, limit time.Duration) Size { return Size{bound: bound, limit: limit} }
+
 // Of returns how much of full the next try may take on, which is at least 1.
 func (s *Size) Of(full int64) int64 {
 	if s.bound == 0 {

@@ -1,58 +1,170 @@
 package store
 
 import (
-	"maps"
+	"context"
+	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strconv"
 	"testing"
+	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/require"
+
+	"github.com/postern-outbox/postern/internal/pgserver"
+	"github.com/postern-outbox/postern/test/testenv"
 )
 
-// The model has transactions that get an id, draw seqs and commit, in any
-// interleaving with scans. Every scan must start at or before each new row.
+// begin returns a transaction that has run sql, and ends with the test at the latest.
+func (p *fixture) begin(sql string) pgx.Tx {
+	p.t.Helper()
+	tx, err := p.pool.Begin(p.t.Context())
+	require.NoError(p.t, err)
+	p.t.Cleanup(func() { _ = tx.Rollback(context.Background()) })
+	_, err = tx.Exec(p.t.Context(), p.name.Render(sql))
+	require.NoError(p.t, err)
+	return tx
+}
+
+// restart puts a new subscriber in place of the fixture's.
+func (p *fixture) restart() {
+	queue, err := p.queue.db.Open("q")
+	require.NoError(p.t, err)
+	p.t.Cleanup(func() { queue.Close(context.Background()) })
+	p.queue, p.ended = queue, nil
+}
+
+// deliver leases and acknowledges until nothing more is found, and returns the ids in order.
+func (p *fixture) deliver() (ids []string) {
+	p.t.Helper()
+	for more := true; more; {
+		claimed := p.claim(Request{Count: 2000, Ended: p.ended})
+		var seqs []int64
+		for _, row := range claimed.Rows {
+			seqs, ids = append(seqs, row.Seq), append(ids, row.ID)
+		}
+		if more, p.ended = claimed.More || seqs != nil, nil; seqs != nil {
+			deleted, err := p.queue.Ack(p.t.Context(), seqs, slices.Repeat([]int64{p.token}, len(seqs)), true)
+			require.NoError(p.t, err)
+			require.Len(p.t, deleted, len(seqs))
+			p.ended = []int64{p.token}
+		}
+	}
+	return ids
+}
+
+func (p *fixture) giveBack(token int64, fate Fate, delay time.Duration, seq int64) {
+	p.t.Helper()
+	results, err := p.queue.Return(p.t.Context(), []Return{
+		{Token: token, Seqs: []int64{seq}, Fates: []Fate{fate}, Delays: []time.Duration{delay}, Errors: []string{"e"}},
+	})
+	require.NoError(p.t, err)
+	require.Equal(p.t, []int64{seq}, results[0].Moved)
+}
+
+func (p *fixture) count(sql string) (n int) {
+	p.t.Helper()
+	require.NoError(p.t, p.pool.QueryRow(p.t.Context(), p.name.Render(sql)).Scan(&n))
+	return n
+}
+
+// Transactions get an id, publish and commit, in any interleaving with claims, polls,
+// restarts of the subscriber and jumps of the sequence. Whatever has committed is found.
 func TestCursorNeverPassesALateCommit(t *testing.T) {
-	for seed := range uint64(200) {
-		random := rand.New(rand.NewPCG(seed, 0))
-		c := newCursor()
-		open := map[int64][]int64{}
-		var unseen []int64
-		nextXid, nextSeq, xmax, top, exact := int64(3), int64(1), int64(3), int64(-1), 0
-		for range 400 {
-			xids := slices.Sorted(maps.Keys(open))
-			switch step := random.IntN(8); {
-			case step == 0 || len(xids) == 0:
-				open[nextXid] = nil
-				nextXid++
-			case step < 4:
-				xid := xids[random.IntN(len(xids))]
-				open[xid] = append(open[xid], nextSeq)
-				nextSeq++
-			case step == 4:
-				xid := xids[random.IntN(len(xids))]
-				unseen, xmax = append(unseen, open[xid]...), max(xmax, xid+1)
-				delete(open, xid)
+	t.Parallel()
+	for seed := range uint64(4) {
+		f, random := newFixture(t, testenv.Pool(t)), rand.New(rand.NewPCG(seed, 0))
+		type transaction struct {
+			pgx.Tx
+			ids []string
+		}
+		var open []*transaction
+		var committed []string
+		for step := range 250 {
+			i := random.IntN(max(len(open), 1))
+			switch choice := random.IntN(12); {
+			case len(open) == 0 || choice < 2 && len(open) < 6:
+				open = append(open, &transaction{Tx: f.begin(`SELECT pg_current_xact_id()`)})
+			case choice < 4:
+				_, err := open[i].Exec(t.Context(), f.name.Render(fmt.Sprintf(`SELECT @schema@.publish('q', '', id => '%d')`, step)))
+				require.NoError(t, err)
+				open[i].ids = append(open[i].ids, strconv.Itoa(step))
+			case choice < 6:
+				require.NoError(t, open[i].Commit(t.Context()))
+				committed, open = append(committed, open[i].ids...), slices.Delete(open, i, i+1)
+			case choice == 6: // Far enough for the cursor to be stored, and for bystanders to be excused.
+				f.exec(`SELECT nextval((quote_ident(@name@) || '.message_order')::regclass) FROM generate_series(1, 2500)`)
+			case choice == 7:
+				f.restart()
+			case choice < 10:
+				glance, err := f.queue.Poll(t.Context())
+				require.NoError(t, err)
+				require.True(t, glance.Work || len(committed) == 0, "seed %d, step %d", seed, step)
 			default:
-				start := c.seq // as _scan_start
-				if xmax != c.xmax {
-					start = min(start, c.xmaxSeq)
-				}
-				for i, xid := range c.openXids {
-					if _, running := open[xid]; !running {
-						start = min(start, c.openSeqs[i])
-					}
-				}
-				for _, seq := range unseen {
-					require.LessOrEqual(t, start, seq, "seed %d", seed)
-					top = max(top, seq)
-				}
-				if start > 0 && start == c.seq {
-					exact++
-				}
-				unseen, c.seq = nil, top+1
-				c.observe(xmax, slices.DeleteFunc(xids, func(xid int64) bool { return xid >= xmax }), top, nextXid)
+				require.ElementsMatch(t, committed, f.deliver(), "seed %d, step %d", seed, step)
+				committed = nil
 			}
 		}
-		require.Positive(t, exact, "seed %d: every scan went back", seed)
+		for _, tx := range open {
+			require.NoError(t, tx.Rollback(t.Context()))
+		}
+		require.Equal(t, 1, f.count(`SELECT count(*) FROM @schema@.cursors`), "seed %d never stored its cursor", seed)
 	}
+}
+
+func TestCursorStartsOverWhenSeqsMayRepeat(t *testing.T) {
+	t.Parallel()
+	server := testenv.Server(t, pgserver.Config{NoFsync: true})
+	for name, reset := range map[string]func(*fixture){
+		"truncation": func(f *fixture) {
+			f.exec(`TRUNCATE @schema@.messages, @schema@.leases, @schema@.waiting_keys RESTART IDENTITY`)
+		},
+		"clock step": func(f *fixture) {
+			f.exec(`DELETE FROM @schema@.cursors; SELECT setval((quote_ident(@name@) || '.message_order')::regclass, 1, false)`)
+			f.setCursor("read_at", "'3000-01-01'")
+		},
+		"crash": func(f *fixture) {
+			require.NoError(t, server.Crash(t.Context()))
+			require.NoError(t, server.Start(t.Context()))
+			f.pool.Reset()
+			f.exec(`SELECT setval((quote_ident(@name@) || '.message_order')::regclass, 1, false)`)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := newFixture(t, testenv.Connect(t, server.URL()))
+			f.fill(2500, "")
+			require.Len(t, f.deliver(), 2500)
+			reset(f)
+			f.fill(3000, "")
+			glance, err := f.queue.Poll(t.Context())
+			require.NoError(t, err)
+			require.True(t, glance.Work)
+			require.Len(t, f.deliver(), 3000)
+		})
+	}
+}
+
+func TestClaimTakesOnlyTheSourceAskedFor(t *testing.T) {
+	t.Parallel()
+	f := asleep(t, testenv.Pool(t))
+	f.exec(publishKeyed)
+	f.exec(publishPlain)
+	f.claim(Request{Count: 2})
+	f.giveBack(f.token, Postpone, 0, 1)
+	f.giveBack(f.token, Postpone, 0, 2)
+	f.exec(publishPlain)
+	next := func(only Source) Row {
+		rows := f.claim(Request{Count: 1, Only: only}).Rows
+		require.Len(t, rows, 1)
+		return rows[0]
+	}
+	first := next(ReturnedMessages)
+	require.EqualValues(t, 1, first.Seq, "the key has been due for longer")
+	require.Equal(t, 1, first.Failures)
+	require.Zero(t, first.Attempts)
+	require.Positive(t, first.SinceFailure)
+	require.EqualValues(t, 3, next(NewMessages).Seq)
+	require.Empty(t, f.claim(Request{Count: 1, Only: NewMessages}).Rows)
+	require.EqualValues(t, 2, next(ReturnedMessages).Seq)
 }

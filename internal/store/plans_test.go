@@ -41,7 +41,7 @@ func TestPlansDoNotDependOnStatistics(t *testing.T) {
 			}
 			p.tour()
 			p.addBulk(c.bulk)
-			for p.claim(Request{Count: 10, Scan: 5000}).More { // the first pass
+			for p.claim(Request{Count: 10}).More { // the first pass
 			}
 			p.claim(Request{Count: 10})
 			p.exec(`SELECT pg_stat_statements_reset()`)
@@ -62,6 +62,7 @@ type fixture struct {
 	name  schema.Name
 	queue *Queue
 	token int64
+	ended []int64
 }
 
 func newFixture(t *testing.T, pool *pgxpool.Pool) *fixture {
@@ -80,6 +81,20 @@ func (p *fixture) exec(sql string) {
 	require.NoError(p.t, err)
 }
 
+// setCursor sets a field of the cursor to an SQL expression, in which c is the cursor.
+func (p *fixture) setCursor(field, value string) {
+	p.t.Helper()
+	require.NoError(p.t, p.pool.QueryRow(p.t.Context(), p.name.Render(fmt.Sprintf(
+		`SELECT jsonb_populate_record(c, jsonb_build_object('%s', %s))::text FROM (SELECT $1::text::@schema@._scan_cursor AS c) r`, field, value)),
+		p.queue.cursor).Scan(&p.queue.cursor))
+}
+
+// forgetOpenTransactions keeps any transaction that ends, also in another test, from sending the scan back.
+func (p *fixture) forgetOpenTransactions() {
+	p.setCursor("xmax_seq", "(c).seq")
+	p.setCursor("open_xids", "'{}'::text")
+}
+
 // addBulk fills every index with rows that are not due: timers, and parked keys that wait.
 func (p *fixture) addBulk(n int) {
 	p.exec(fmt.Sprintf(`WITH added AS (
@@ -93,7 +108,7 @@ func (p *fixture) addBulk(n int) {
 func (p *fixture) claim(req Request) Claimed {
 	p.t.Helper()
 	p.token++
-	req.Token, req.Lease, req.Bytes, req.Scan = p.token, time.Hour, 1<<20, max(req.Scan, req.Count)
+	req.Token, req.Lease, req.Bytes, req.Timeout = p.token, time.Hour, 1<<20, time.Minute
 	claimed, err := p.queue.Claim(p.t.Context(), req)
 	require.NoError(p.t, err)
 	return claimed
@@ -108,7 +123,8 @@ func (p *fixture) tour() {
 	rows := p.claim(Request{Count: 4}).Rows
 	require.Len(t, rows, 4)
 	lease := p.token
-	require.Empty(t, p.claim(Request{Count: 3, Impatient: true}).Rows, "the key is in a lease that is not listed as ours")
+	p.setCursor("parking", "'impatient'")
+	require.Empty(t, p.claim(Request{Count: 3}).Rows, "the key is in a lease that is not listed as ours")
 
 	_, err := p.queue.Return(ctx, []Return{{
 		Token: lease, Seqs: []int64{rows[0].Seq, rows[1].Seq, rows[2].Seq}, Fates: []Fate{Retry, Dead, Retry},
@@ -122,7 +138,7 @@ func (p *fixture) tour() {
 	p.exec(`UPDATE @schema@.leases SET expires_at = now()`)
 	p.claim(Request{Count: 1})
 	p.exec(`UPDATE @schema@.leases SET expires_at = now()`)
-	_, err = p.queue.Peek(ctx)
+	_, err = p.queue.Poll(ctx)
 	require.NoError(t, err)
 
 	left := 7
@@ -140,8 +156,8 @@ func (p *fixture) tour() {
 
 	p.claim(Request{Count: 1})
 	p.exec(publishKeyed)
-	lone := p.wake()
-	require.Len(t, lone.Rows, 1)
-	_, err = p.queue.Ack(ctx, []int64{lone.Rows[0].Seq}, []int64{p.token}, true)
+	single := p.wake()
+	require.Len(t, single.Rows, 1)
+	_, err = p.queue.Ack(ctx, []int64{single.Rows[0].Seq}, []int64{p.token}, true)
 	require.NoError(t, err)
 }

@@ -2,34 +2,31 @@ package store
 
 import (
 	"context"
-	"time"
+
+	"github.com/jackc/pgx/v5/pgtype"
 )
 
-// statements are the calls into migrations/sql, which says what each locks and reads.
+// statements are the calls into migrations/functions, which says what each locks and reads.
 type statements struct {
-	peek, claim, claimLone, fetch, ack, ackOrAbort, giveBack, renew, end, backlog string
+	leaseBatch, leaseOne, readLease, release, poll, sweep, mend, ack, ackOrAbort, giveBack, renew, end string
 }
 
-const (
-	// A claim or a return takes the queue's turn, whatever the server's default isolation.
-	beginSQL  = `BEGIN ISOLATION LEVEL READ COMMITTED`
-	commitSQL = `COMMIT`
-)
-
-// Queue is one subscriber's access to one queue. Claim and Peek move its cursor
-// and belong to one goroutine. The other methods are safe for concurrent use.
+// Queue is one subscriber's access to one queue. Claim, Poll, Sweep and HasBacklog move
+// its cursor and belong to one goroutine. The other methods are safe for concurrent use.
 type Queue struct {
 	db   *DB
-	name []byte
+	name string
 	sql  statements
 
-	rows     []Row
-	cursor   cursor
-	loneOdds loneOdds
-	rewindAt time.Time
-	// A rewind may take several claims to get back to rewoundFrom, which is zero otherwise.
-	rewoundFrom int64
-	rewindCost  time.Duration
+	// cursor is a _scan_cursor, which only the database reads. It is null before the first claim.
+	cursor     pgtype.Text
+	rows       []Row
+	effort     effort
+	singleOdds singleOdds
+	// unread is the token of a claim that failed, or zero.
+	unread int64
+	// sweep is where the background sweep stands, and backlog where a drain last found a message.
+	sweep, backlog sweepPosition
 }
 
 // Open does not connect. Close the queue when done.
@@ -38,17 +35,22 @@ func (db *DB) Open(queue string) (*Queue, error) {
 		return nil, err
 	}
 	render := db.schema.Render
-	return &Queue{db: db, name: []byte(queue), cursor: newCursor(), sql: statements{
-		peek:       render(`SELECT * FROM @schema@._peek($1, $2)`),
-		claim:      render(`SELECT * FROM @schema@._claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)`),
-		claimLone:  render(`SELECT * FROM @schema@._claim_lone($1, $2, $3, $4, $5)`),
-		fetch:      render(`SELECT * FROM @schema@._read_lease($1, $2)`),
+	// A nil slice is sent as null.
+	return &Queue{db: db, name: queue, sql: statements{
+		leaseBatch: render(`SELECT more, blocked, waiting, next_due_us, next_cursor FROM @schema@._lease_batch($1, $2, $3, $4, $5, $6, $7,
+			coalesce($8::bigint[], '{}'), coalesce($9::bigint[], '{}'), coalesce($10::text[], '{}'), $11)`),
+		leaseOne:  render(`SELECT * FROM @schema@._lease_one($1, $2, $3, $4, coalesce($5::bigint[], '{}'))`),
+		readLease: render(`SELECT * FROM @schema@._read_lease($1, $2)`),
+		release:   render(`SELECT FROM @schema@._release_lease($1, $2)`),
+		poll:      render(`SELECT * FROM @schema@._poll($1, $2, $3)`),
+		sweep: render(`SELECT s.next_start, k.last_key, s.backlog, s.paused, s.stray, s.stuck_keys || k.stuck_keys
+			FROM @schema@._sweep($1, $2, $3, $4) s, @schema@._sweep_keys($1, $5, $6) k`),
+		mend:       render(`SELECT @schema@._mend($1, $2, $3, $4)`),
 		ack:        render(`SELECT ARRAY(SELECT * FROM @schema@._ack($1, $2, $3, $4))`),
 		ackOrAbort: render(`SELECT FROM @schema@._ack_or_abort(convert_from($1::bytea, 'UTF8'), $2::bigint, $3::bigint)`),
-		giveBack:   render(`SELECT moved IS NULL, moved, locked FROM @schema@._return($1, $2, $3, $4, $5, $6)`),
+		giveBack:   render(`SELECT moved IS NULL, moved, locked FROM @schema@._return_all($1, $2, $3, $4, $5, $6)`),
 		renew:      render(`SELECT ARRAY(SELECT * FROM @schema@._renew($1, $2, $3))`),
 		end:        render(`SELECT FROM @schema@._end_leases($1, $2)`),
-		backlog:    render(`SELECT * FROM @schema@._has_backlog($1)`),
 	}}, nil
 }
 

@@ -34,7 +34,7 @@ func TestCancelThatLosesToAClaimKeepsNoLock(t *testing.T) {
 	claiming, err := f.pool.Begin(ctx)
 	require.NoError(t, err)
 	defer func() { _ = claiming.Rollback(context.Background()) }()
-	_, err = claiming.Exec(ctx, f.name.Render(`SELECT @schema@._claim('q', NULL, 1, 60000000, 1, 1, 1, '{}', '{}', '{}', false, false)`))
+	_, err = claiming.Exec(ctx, f.name.Render(`SELECT @schema@._lease_batch('q', NULL, 1, 60000000, 1, 1, 1, '{}', '{}', '{}', '')`))
 	require.NoError(t, err)
 
 	cancelling, err := f.pool.Begin(ctx)
@@ -54,18 +54,31 @@ func TestCancelThatLosesToAClaimKeepsNoLock(t *testing.T) {
 	f.exec(`SELECT FROM @schema@.messages FOR UPDATE NOWAIT`)
 }
 
-func TestCursorFromAnotherServerIsNotUsed(t *testing.T) {
-	for name, spoil := range map[string]func(*cursor){
-		"failover":   func(c *cursor) { c.startedAt = "2000-01-01" },
-		"clock step": func(c *cursor) { c.readAt = "3000-01-01" },
-	} {
-		t.Run(name, func(t *testing.T) {
-			f := newFixture(t, testenv.Pool(t))
-			f.claim(Request{Count: 1})
-			f.exec(`SELECT @schema@.publish('q', '', key => 'k') FROM generate_series(1, 2)`)
-			f.queue.cursor.seq, f.queue.cursor.xmaxSeq, f.queue.cursor.openXids, f.queue.cursor.openSeqs = 2, 2, nil, nil
-			spoil(&f.queue.cursor)
-			require.Len(t, f.claim(Request{Count: 2}).Rows, 2)
-		})
+func TestLeaseThatGaveAMessageBackCannotAcknowledgeIt(t *testing.T) {
+	f := newFixture(t, testenv.Pool(t))
+	f.exec(publishPlain)
+	for range 2 {
+		require.Len(t, f.claim(Request{Count: 1}).Rows, 1)
+		f.giveBack(f.token, Retry, 0, 1)
 	}
+	_, err := f.pool.Exec(t.Context(), f.queue.AckInTransaction(), []byte("q"), 1, 1)
+	require.True(t, IsLeaseLost(err), "the first lease still exists, but not with this message: %v", err)
+}
+
+func TestReturnForSeveralLeasesIsOneStatement(t *testing.T) {
+	f := newFixture(t, statementCounting(t))
+	f.exec(`SELECT @schema@.publish('q', '') FROM generate_series(1, 3)`)
+	f.claim(Request{Count: 2})
+	f.claim(Request{Count: 1})
+	f.exec(`SELECT pg_stat_statements_reset()`)
+	results, err := f.queue.Return(t.Context(), []Return{
+		{Token: 1, Seqs: []int64{1, 2}, Fates: []Fate{Dead, Postpone}, Delays: []time.Duration{0, time.Hour}, Errors: []string{"a", "b"}},
+		{Token: 2, Seqs: []int64{3}, Fates: []Fate{Release}, Delays: []time.Duration{0}, Errors: []string{""}},
+		{Token: 3, Seqs: []int64{4}, Fates: []Fate{Release}, Delays: []time.Duration{0}, Errors: []string{""}},
+	})
+	require.NoError(t, err)
+	require.Equal(t, []Returned{{Moved: []int64{1, 2}, Locked: []int64{}}, {Moved: []int64{3}, Locked: []int64{}}, {LeaseGone: true}}, results)
+	require.Equal(t, 1, f.count(`SELECT sum(calls) FROM pg_stat_statements WHERE toplevel AND strpos(query, '_return') > 0`))
+	require.Equal(t, 1, f.count(`SELECT count(*) FROM @schema@.messages WHERE (attempts, failures, last_error) = (0, 1, 'b')`))
+	require.Equal(t, 1, f.count(`SELECT count(*) FROM @schema@.messages WHERE failures IS NULL AND last_error IS NULL`))
 }

@@ -5,14 +5,13 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5"
 )
 
 // Ack deletes messages and returns the seqs that it deleted. seqs is sorted and
 // has no repeats, and tokens is parallel to it.
 func (q *Queue) Ack(ctx context.Context, seqs, tokens []int64, durable bool) (deleted []int64, err error) {
-	params := [][]byte{q.name, intsParam(seqs), intsParam(tokens), boolParam(durable)}
-	if err := q.query(ctx, q.sql.ack, params, func(f *fields) { deleted = f.ints() }); err != nil {
+	if err := q.db.send(ctx, call{sql: q.sql.ack, args: []any{q.name, seqs, tokens, durable}, scan: into(&deleted)}); err != nil {
 		return nil, fmt.Errorf("delete finished messages: %w", err)
 	}
 	return deleted, nil
@@ -49,41 +48,33 @@ type Returned struct {
 
 // giveBack is one try at [Queue.Return].
 func (q *Queue) giveBack(ctx context.Context, returns []Return) ([]Returned, error) {
-	var batch pgconn.Batch
-	batch.ExecParams(beginSQL, nil, nil, nil, nil)
+	var (
+		tokens, seqs, delays []int64
+		fates, errs          []string
+	)
 	for _, r := range returns {
-		batch.ExecParams(q.sql.giveBack, [][]byte{
-			q.name, intParam(r.Token), intsParam(r.Seqs),
-			arrayParam(r.Fates, func(out []byte, f Fate) []byte { return append(out, f...) }),
-			arrayParam(r.Delays, func(out []byte, d time.Duration) []byte { return appendInt(out, d.Microseconds()) }),
-			arrayParam(r.Errors, appendText),
-		}, nil, nil, nil)
-	}
-	batch.ExecParams(commitSQL, nil, nil, nil, nil)
-
-	results := make([]Returned, len(returns))
-	err := q.db.run(ctx, &batch, func(statement int, rows *pgconn.ResultReader) error {
-		if statement == 0 || statement > len(returns) {
-			return nil
+		seqs, errs = append(seqs, r.Seqs...), append(errs, r.Errors...)
+		for i := range r.Seqs {
+			tokens, fates, delays = append(tokens, r.Token), append(fates, string(r.Fates[i])), append(delays, r.Delays[i].Microseconds())
 		}
-		f := firstRow(rows)
-		results[statement-1] = Returned{LeaseGone: f.bool(), Moved: f.ints(), Locked: f.ints()}
-		return f.err
-	})
+	}
+	var results []Returned
+	err := q.db.send(ctx, begin, call{sql: q.sql.giveBack, args: []any{q.name, tokens, seqs, fates, delays, errs}, scan: func(rows pgx.Rows) error {
+		var r Returned
+		err := rows.Scan(&r.LeaseGone, &r.Moved, &r.Locked)
+		results = append(results, r)
+		return err
+	}}, commit)
 	if err != nil {
 		return nil, fmt.Errorf("store retries and dead letters: %w", err)
 	}
 	return results, nil
 }
 
-// Renew extends leases and returns the tokens of those that still exist. Any
-// suspects are the seqs that take the blame if they expire.
-func (q *Queue) Renew(ctx context.Context, tokens []int64, lease time.Duration, suspects []int64) (live []int64, err error) {
-	params := [][]byte{intsParam(tokens), intParam(lease.Microseconds()), nil}
-	if suspects != nil {
-		params[2] = intsParam(suspects)
-	}
-	if err := q.query(ctx, q.sql.renew, params, func(f *fields) { live = f.ints() }); err != nil {
+// Renew extends leases and returns the tokens of those that still exist. running, if
+// set, lists the possible poison messages that are about to run.
+func (q *Queue) Renew(ctx context.Context, tokens []int64, lease time.Duration, running []int64) (live []int64, err error) {
+	if err := q.db.send(ctx, call{sql: q.sql.renew, args: []any{tokens, lease.Microseconds(), running}, scan: into(&live)}); err != nil {
 		return nil, fmt.Errorf("renew leases: %w", err)
 	}
 	return live, nil
@@ -91,7 +82,7 @@ func (q *Queue) Renew(ctx context.Context, tokens []int64, lease time.Duration, 
 
 // End removes leases that have nothing left, as the next claim would have.
 func (q *Queue) End(ctx context.Context, tokens []int64) error {
-	if err := q.query(ctx, q.sql.end, [][]byte{q.name, intsParam(tokens)}, func(*fields) {}); err != nil {
+	if err := q.db.send(ctx, call{sql: q.sql.end, args: []any{q.name, tokens}}); err != nil {
 		return fmt.Errorf("end leases: %w", err)
 	}
 	return nil

@@ -52,6 +52,7 @@ BEGIN
         ON CONFLICT ON CONSTRAINT waiting_keys_pkey DO UPDATE SET from_seq = excluded.from_seq WHERE excluded.from_seq < w.from_seq
     )
     SELECT ARRAY(SELECT h.key FROM heads h) INTO parked;
+    PERFORM @schema@._free_keys(q, parked, moment);
 END
 $$;
 
@@ -59,7 +60,7 @@ $$;
 -- keeps it in the sort order, which only messages_parked can give.
 CREATE OR REPLACE FUNCTION @schema@._parked_run(q text, k text, from_seq bigint, most integer)
 RETURNS TABLE (seq bigint, size integer) LANGUAGE sql STABLE AS $$
-    SELECT m.seq, octet_length(m.payload) + coalesce(pg_column_size(m.headers), 0) FROM @schema@.messages m
+    SELECT m.seq, @schema@._size(m.payload, m.headers) FROM @schema@.messages m
     WHERE m.parked AND m.queue = q AND m.key >= k AND m.key <= k AND m.seq >= from_seq ORDER BY m.key, m.seq LIMIT most
 $$;
 
@@ -95,6 +96,8 @@ $$;
 -- nothing left parked stops waiting. The JSON objects are maps from key to seq.
 CREATE OR REPLACE FUNCTION @schema@._advance_keys(q text, served text[], seqs bigint[], keys text[], moment timestamptz)
 RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    finished boolean;
 BEGIN
     WITH leased AS MATERIALIZED (
         SELECT coalesce(jsonb_object_agg(r.key, r.seq), '{}') AS last FROM (
@@ -107,8 +110,53 @@ BEGIN
     ), drained AS (
         DELETE FROM @schema@.waiting_keys w
         WHERE w.key = ANY (served) AND w.queue || '' = q AND NOT jsonb_exists((SELECT x.first FROM rest x), w.key)
+        RETURNING 1
+    ), moved AS (
+        UPDATE @schema@.waiting_keys w SET due_at = moment, from_seq = ((SELECT x.first FROM rest x) ->> w.key)::bigint
+        WHERE w.key = ANY (served) AND w.queue || '' = q AND jsonb_exists((SELECT x.first FROM rest x), w.key)
     )
-    UPDATE @schema@.waiting_keys w SET due_at = moment, from_seq = ((SELECT x.first FROM rest x) ->> w.key)::bigint
-    WHERE w.key = ANY (served) AND w.queue || '' = q AND jsonb_exists((SELECT x.first FROM rest x), w.key);
+    SELECT EXISTS (SELECT FROM drained) INTO finished;
+    -- The look-ahead cursor may have passed messages of these keys, which later ones must not overtake.
+    IF finished THEN
+        PERFORM @schema@._store_cursor(q, true, NULL, NULL);
+    END IF;
+END
+$$;
+
+-- Those of the keys whose wait has lost its cause: the message that failed, or the
+-- dead letter that holds the key, was cancelled or deleted.
+CREATE OR REPLACE FUNCTION @schema@._waiting_in_vain(q text, keys text[]) RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY SELECT w.key::text COLLATE "default" FROM @schema@.waiting_keys w
+    WHERE w.key = ANY (keys) AND w.queue || '' = q AND CASE
+        WHEN w.due_at <= clock_timestamp() THEN true
+        WHEN isfinite(w.due_at) THEN (SELECT true FROM @schema@.messages m WHERE m.queue = q AND m.seq = w.from_seq)
+        ELSE (SELECT true FROM @schema@.dead_letters d
+              WHERE d.queue = q AND d.seq >= w.from_seq AND d.holds_key AND d.key = w.key ORDER BY d.seq LIMIT 1) END IS NULL;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION @schema@._free_keys(q text, keys text[], moment timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE @schema@.waiting_keys w SET due_at = moment
+    WHERE w.key = ANY (ARRAY(SELECT @schema@._waiting_in_vain(q, keys))) AND w.queue || '' = q;
+END
+$$;
+
+-- Sets right what a sweep found, and returns the cursor moved back to the stray message, if any.
+CREATE OR REPLACE FUNCTION @schema@._mend(q text, c @schema@._scan_cursor, stray bigint, stuck_keys text[])
+RETURNS text LANGUAGE plpgsql @pinned@ SET lock_timeout = '10s' SET datestyle = 'ISO' AS $$
+DECLARE
+    moment timestamptz := @schema@._lock_queue(q);
+BEGIN
+    PERFORM @schema@._free_keys(q, stuck_keys, moment);
+    INSERT INTO @schema@.waiting_keys AS w (queue, key, due_at, from_seq)
+    SELECT q, k.key, moment, r.seq FROM (SELECT DISTINCT unnest(stuck_keys) AS key) k, @schema@._parked_run(q, k.key, 0, 1) r
+    ON CONFLICT (key, queue) DO UPDATE SET due_at = greatest(w.due_at, moment), from_seq = least(w.from_seq, excluded.from_seq);
+    PERFORM @schema@._wake(ARRAY[q], 'auto');
+    c.seq := least(c.seq, stray);
+    -- A lease whose expiry was moved into the past hides its messages too.
+    c.leases_at := '-infinity';
+    RETURN c::text;
 END
 $$;

@@ -101,3 +101,48 @@ $$;
 CREATE OR REPLACE FUNCTION @schema@._microseconds(span interval) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
     SELECT (date_part('epoch', span) * 1e6)::bigint
 $$;
+
+-- _reap for about max_rows messages, and reports whether another claim is worth making.
+-- Of a larger lease it gives back a part, so that the work always fits a claim's time.
+CREATE OR REPLACE FUNCTION @schema@._reap_some(q text, tokens bigint[], ended bigint[], moment timestamptz, max_rows integer)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    lease  record;
+    living bigint[];
+BEGIN
+    FOR lease IN
+        SELECT l.token, l.seqs FROM @schema@.leases l
+        WHERE l.token = ANY (tokens) AND (l.expires_at <= moment OR l.token = ANY (ended)) IS TRUE FOR UPDATE SKIP LOCKED
+    LOOP
+        living := ARRAY(SELECT r.seq FROM @schema@._find(q, lease.seqs) r ORDER BY r.seq);
+        -- From the end, so that the rest of a key stays in the lease and ahead. The new token fences its holder off.
+        IF cardinality(living) > max_rows AND (@schema@._return(
+            q, lease.token, living[cardinality(living) - max_rows + 1:], array_fill('crash'::text, ARRAY[max_rows]), NULL, NULL)).moved <> '{}'
+        THEN
+            UPDATE @schema@.leases l SET token = hashtextextended(gen_random_uuid()::text, 0), expires_at = moment WHERE l.token = lease.token;
+            RETURN true;
+        END IF;
+        PERFORM @schema@._reap(q, ARRAY[lease.token], ended, moment);
+        max_rows := max_rows - cardinality(living);
+        IF max_rows <= 0 THEN
+            RETURN true;
+        END IF;
+    END LOOP;
+    RETURN NOT tokens <@ ended;
+END
+$$;
+
+-- Gives back a lease whose messages never reached their subscriber, at no cost to them.
+CREATE OR REPLACE FUNCTION @schema@._release_lease(q text, lease_token bigint) RETURNS void LANGUAGE plpgsql @pinned@ SET lock_timeout = '10s' AS $$
+DECLARE
+    moment timestamptz := @schema@._lock_queue(q);
+    seqs   bigint[] := (SELECT l.seqs FROM @schema@.leases l WHERE l.token = lease_token);
+BEGIN
+    IF seqs IS NULL THEN
+        RETURN;
+    END IF;
+    IF (@schema@._return(q, lease_token, seqs, array_fill('release'::text, ARRAY[cardinality(seqs)]), NULL, NULL)).locked = '{}' THEN
+        DELETE FROM @schema@.leases l WHERE l.token = lease_token;
+    END IF;
+END
+$$;

@@ -1,8 +1,8 @@
 -- Storing what became of leased messages.
 
 -- Deletes finished messages and returns those that it deleted. seqs is sorted
--- and tokens is parallel to it. returned_by completes the fence: it is what this
--- statement sees of a lease that ends while it runs.
+-- and tokens is parallel to it. A message that has ever left a lease must be listed
+-- in the one named. returned_by is what this statement sees of a lease that ends while it runs.
 CREATE OR REPLACE FUNCTION @schema@._ack(q text, seqs bigint[], tokens bigint[], durable boolean)
 RETURNS SETOF bigint LANGUAGE plpgsql @pinned@ AS $$
 DECLARE
@@ -12,7 +12,8 @@ BEGIN
     WHERE m.ctid = ANY (ARRAY(
             SELECT r.tid FROM @schema@._find(q, seqs) r
             WHERE tokens[r.n] = ANY (ARRAY(SELECT l.token FROM @schema@.leases l WHERE l.token = ANY (tokens)))))
-      AND (m.returned_by IS NULL OR m.returned_by <> tokens[width_bucket(m.seq, seqs)])
+      AND (m.returned_by IS NULL OR m.returned_by <> tokens[width_bucket(m.seq, seqs)]
+           AND (m.seq, tokens[width_bucket(m.seq, seqs)]) IN (SELECT unnest(l.seqs), l.token FROM @schema@.leases l WHERE l.token = ANY (tokens)))
     RETURNING m.seq;
 END
 $$;
@@ -108,5 +109,23 @@ BEGIN
 
     -- Other subscribers sleep until the earliest due time that they know of.
     PERFORM @schema@._wake(ARRAY[q], 'auto');
+END
+$$;
+
+-- _return for several leases, as one statement: a client that is cut off between
+-- two would keep the queue lock. The arrays are parallel, and sorted by token and
+-- then by seq. An empty error keeps the message's last one.
+CREATE OR REPLACE FUNCTION @schema@._return_all(q text, tokens bigint[], seqs bigint[], fates text[], delays_us bigint[], errors text[])
+RETURNS TABLE (moved bigint[], locked bigint[]) LANGUAGE plpgsql AS $$
+DECLARE
+    low  integer := 1;
+    high integer;
+BEGIN
+    errors := array_replace(errors, '', NULL);
+    WHILE low <= cardinality(tokens) LOOP
+        high := width_bucket(tokens[low], tokens);
+        RETURN QUERY SELECT * FROM @schema@._return(q, tokens[low], seqs[low:high], fates[low:high], delays_us[low:high], errors[low:high]);
+        low := high + 1;
+    END LOOP;
 END
 $$;

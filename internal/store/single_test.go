@@ -33,8 +33,7 @@ func (p *fixture) leaseOne(publish string) (seq, token int64) {
 	p.exec(publish)
 	rows := p.claim(Request{Count: 1}).Rows
 	require.Len(p.t, rows, 1)
-	// Otherwise any transaction that ends, also in another test, would send the scan back over it.
-	p.queue.cursor.xmaxSeq, p.queue.cursor.openXids, p.queue.cursor.openSeqs = p.queue.cursor.seq, nil, nil
+	p.forgetOpenTransactions()
 	return rows[0].Seq, p.token
 }
 
@@ -51,18 +50,18 @@ func (p *fixture) retryOne(publish string, delay time.Duration) {
 
 // othersLease leases whatever is there as another subscriber would, leaving the cursor alone.
 func (p *fixture) othersLease() {
-	p.exec(`SELECT @schema@._claim('q', NULL, -1, 3600000000, 10, 1000, 10, '{}', '{}', '{}', false, false)`)
+	p.exec(`SELECT @schema@._lease_batch('q', NULL, -1, 3600000000, 10, 1000, 10, '{}', '{}', '{}', '')`)
 }
 
-func TestLoneClaimLeasesAsAFullOneDoes(t *testing.T) {
+func TestSingleClaimLeasesAsAFullOneDoes(t *testing.T) {
 	f := asleep(t, testenv.Pool(t))
-	f.retryOne(publishPlain, time.Hour)
+	f.retryOne(publishPlain, DueHorizon)
 	f.exec(`SELECT @schema@.publish('q', 'x', id => 'a', key => 'k', subject => 's', headers => '{"h": "v"}')`)
 	claimed := f.wake()
 	token := f.token
-	require.True(t, claimed.Lone)
+	require.True(t, claimed.Single)
 	require.False(t, claimed.More)
-	require.WithinDuration(t, time.Now().Add(time.Hour), claimed.NextDue, 10*time.Minute)
+	require.WithinDuration(t, time.Now().Add(DueHorizon), claimed.NextDue, DueHorizon/2)
 	row := claimed.Rows[0]
 	require.Equal(t, Row{
 		Seq: 2, CreatedAt: row.CreatedAt, ID: "a", Key: "k", Subject: "s", Headers: map[string]string{"h": "v"}, Payload: []byte("x"),
@@ -73,10 +72,10 @@ func TestLoneClaimLeasesAsAFullOneDoes(t *testing.T) {
 	deleted, err := f.queue.Ack(t.Context(), []int64{row.Seq}, []int64{token}, true)
 	require.NoError(t, err)
 	require.Equal(t, []int64{row.Seq}, deleted)
-	require.True(t, f.wake(token).Lone, "an ended lease holds no key")
+	require.True(t, f.wake(token).Single, "an ended lease holds no key")
 }
 
-func TestLoneClaimLeavesAllElseToAFullOne(t *testing.T) {
+func TestSingleClaimLeavesAllElseToAFullOne(t *testing.T) {
 	for name, c := range map[string]struct {
 		arrange func(*fixture)
 		leased  int
@@ -92,7 +91,7 @@ func TestLoneClaimLeavesAllElseToAFullOne(t *testing.T) {
 		"a waiting key":      {func(f *fixture) { f.retryOne(publishKeyed, time.Hour); f.exec(publishKeyed) }, 0},
 		"a due retry":        {func(f *fixture) { f.retryOne(publishPlain, 0); f.exec(publishPlain) }, 2},
 		"a due key":          {func(f *fixture) { f.retryOne(publishKeyed, 0); f.exec(publishPlain) }, 2},
-		"an outdated cursor": {func(f *fixture) { f.queue.cursor.startedAt = "2000-01-01"; f.exec(publishPlain) }, 1},
+		"an outdated cursor": {func(f *fixture) { f.setCursor("epoch", "0"); f.exec(publishPlain) }, 1},
 		"an expired lease": {func(f *fixture) {
 			f.leaseOne(publishPlain)
 			f.exec(`UPDATE @schema@.leases SET expires_at = now()`)
@@ -103,31 +102,31 @@ func TestLoneClaimLeavesAllElseToAFullOne(t *testing.T) {
 			f := asleep(t, testenv.Pool(t))
 			c.arrange(f)
 			claimed := f.wake()
-			require.False(t, claimed.Lone)
+			require.False(t, claimed.Single)
 			require.Len(t, claimed.Rows, c.leased)
 		})
 	}
 	t.Run("asynchronous commits", func(t *testing.T) {
 		f := asleep(t, testenv.Connect(t, testenv.URL(t), func(cfg *pgxpool.Config) { cfg.ConnConfig.RuntimeParams["synchronous_commit"] = "off" }))
 		f.exec(publishPlain)
-		require.False(t, f.wake().Lone)
+		require.False(t, f.wake().Single)
 	})
 }
 
-func TestLoneClaimsAskForAFullOneNowAndThen(t *testing.T) {
+func TestSingleClaimsAskForAFullOneNowAndThen(t *testing.T) {
 	f := asleep(t, testenv.Pool(t))
 	f.exec(publishPlain)
-	require.True(t, f.wake(make([]int64, loneRun)...).More, "ended leases pile up")
+	require.True(t, f.wake(make([]int64, singleRun)...).More, "ended leases pile up")
 
 	f = asleep(t, testenv.Pool(t))
 	f.exec(`SELECT setval((quote_ident(@name@) || '.message_order')::regclass, 1000000)`)
 	f.exec(publishPlain)
 	claimed := f.wake()
-	require.True(t, claimed.Lone && claimed.More, "the cursor lags far behind")
+	require.True(t, claimed.Single && claimed.More, "the cursor lags far behind")
 }
 
-func TestLoneClaimsBackOffWhileTheyMiss(t *testing.T) {
-	var odds loneOdds
+func TestSingleClaimsBackOffWhileTheyMiss(t *testing.T) {
+	var odds singleOdds
 	var tried []int
 	for wakeUp := range 100 {
 		if odds.worthTrying() {
