@@ -45,6 +45,8 @@ func (p *fixture) holdSnapshot() pgx.Tx {
 func TestCostDoesNotGrowWithThePast(t *testing.T) {
 	t.Parallel()
 	pool := statementCounting(t)
+	// Each new connection reads the catalog, so the subscriber keeps to one.
+	warm := testenv.Connect(t, pool.Config().ConnString())
 	delivered := func(f *fixture, n int) {
 		f.holdSnapshot()
 		f.fill(n, "")
@@ -106,6 +108,7 @@ func TestCostDoesNotGrowWithThePast(t *testing.T) {
 			for i, n := range []int{6000, 60_000} {
 				t.Run(fmt.Sprint(n), func(t *testing.T) {
 					f := newFixture(t, pool)
+					f.queue.db.pool = warm
 					event := past(f, n)
 					f.deliver()
 					delivery[i] = f.pages(func() {

@@ -42,18 +42,20 @@ CREATE OR REPLACE FUNCTION @schema@._sweep(
     OUT stuck_keys text[] -- keys whose parked messages would not be found, or that wait for nothing
 ) LANGUAGE plpgsql STABLE @pinned@ AS $$
 DECLARE
-    top  bigint := @schema@._last_seq();
-    upto bigint;
-    seen integer;
+    messages regclass := quote_ident(@name@) || '.messages';
+    top      bigint := @schema@._last_seq();
+    upto     bigint;
+    seen     integer;
 BEGIN
-    IF row_security_active(quote_ident(@name@) || '.messages') THEN
+    IF row_security_active(messages) THEN
         PERFORM @schema@._refuse_hidden_rows(q);
     END IF;
     backlog := false;
     IF start IS NULL THEN
         start := coalesce((@schema@._stored_cursor(q, false)).low_water, 0);
         -- Rows may have been copied in below the mark. Looking there is cheap while few dead rows are about.
-        IF pg_stat_get_dead_tuples((quote_ident(@name@) || '.messages')::regclass) < least(40 * max_rows, 10000) THEN
+        IF pg_relation_size(messages) < 2000000 OR pg_stat_get_vacuum_count(messages) + pg_stat_get_autovacuum_count(messages) > 0
+           AND pg_stat_get_dead_tuples(messages) < least(40 * max_rows, 10000) THEN
             start := coalesce((SELECT m.seq FROM @schema@.messages m WHERE m.queue = q AND m.seq < start ORDER BY m.seq LIMIT 1), start);
         END IF;
         -- So may a redriven message that held its key.
