@@ -184,3 +184,26 @@ func TestARoleThatCannotPublishOrCancelLocksNothing(t *testing.T) {
 	require.ErrorContains(t, err, "currval")
 	f.exec(f.begin(), `SELECT FROM %s.messages FOR UPDATE NOWAIT`)
 }
+
+func TestThousandsOfHeldMessagesHoldUpNeitherTheRestNorAShutdown(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, outbox.Config{})
+	msgs := make([]outbox.Message, 5000)
+	for i := range msgs {
+		msgs[i] = outbox.Message{Queue: "q", DedupKey: fmt.Sprint(i), Payload: make([]byte, 1000)}
+	}
+	f.publish(f.pool, msgs...)
+	f.publish(f.begin(), msgs...)
+	f.publish(f.pool, outbox.Message{Queue: "q", ID: "free"})
+
+	ctx, stop := context.WithTimeout(t.Context(), patience)
+	defer stop()
+	var started []string
+	require.NoError(t, f.broker().Subscribe(ctx, subscriber.Config{Queue: "q", Workers: 1, FlushSize: 100, MaxBytes: 1 << 20, ShutdownTimeout: patience,
+		Handler: func(_ context.Context, m *subscriber.Message) error {
+			started = append(started, m.ID)
+			stop()
+			return nil
+		}}))
+	require.Equal(t, []string{"free"}, started)
+}

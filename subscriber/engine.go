@@ -177,7 +177,8 @@ func (e *engine) finishShutdown(dbCtx context.Context, schemaGone bool) (handler
 	handlersDone = true
 	for outOfTime := e.handlerCtx.Done(); ; {
 		e.mu.Lock()
-		held, running := e.backlog.Held(), e.backlog.Running()
+		// What is held back is left to the expiry of its lease.
+		held, running := e.backlog.Held()-e.heldBack, e.backlog.Running()
 		handlersDone = handlersDone && !e.cutShort
 		e.mu.Unlock()
 		if held == 0 || schemaGone && running == 0 {

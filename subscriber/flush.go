@@ -19,6 +19,8 @@ type flushState struct {
 	urgent bool
 	// locked counts the unstored outcomes that wait for another transaction's lock, and hold up nothing else.
 	locked int
+	// heldBack counts the releases among them, which stay counted while they are tried again.
+	heldBack int
 	// flushSize shrinks the flushes after one has timed out.
 	flushSize backoff.Size
 }
@@ -26,7 +28,8 @@ type flushState struct {
 const (
 	// busyFlushWait is how long an outcome waits for others by default, while more are coming.
 	busyFlushWait = 10 * time.Millisecond
-	// lockedRetry is how soon a row that another transaction has locked is tried again.
+	// lockedRetry is how soon a row that another transaction has locked is tried again,
+	// and as much later again for every 500 of them.
 	lockedRetry = 100 * time.Millisecond
 )
 
@@ -105,8 +108,10 @@ func (e *engine) flushLoop(ctx context.Context) {
 		if err != nil {
 			e.finished, e.urgent = append(left, e.finished...), true
 		} else if len(left) > 0 {
-			e.locked += len(left)
-			time.AfterFunc(lockedRetry, func() { e.requeue(left) })
+			for _, d := range left {
+				e.awaitLock(d)
+			}
+			time.AfterFunc(lockedRetry*time.Duration(1+e.heldBack/500), func() { e.requeue(left) })
 		}
 		e.wakeWorkers.Signal()
 		e.mu.Unlock()
@@ -121,12 +126,29 @@ func (e *engine) flushLoop(ctx context.Context) {
 	}
 }
 
+// awaitLock counts an outcome whose row is locked. One transaction may hold back
+// any number of messages for long, so their releases take up no room.
+func (e *engine) awaitLock(d *delivery) {
+	if d.heldBack {
+		return
+	}
+	e.locked++
+	if d.verdict.outcome == Released {
+		d.heldBack = true
+		e.heldBack++
+		e.heldBytes -= d.bytes
+		d.msg, d.bytes = &Message{ID: d.msg.ID, Queue: d.msg.Queue, Subject: d.msg.Subject, Key: d.msg.Key, PublishedAt: d.msg.PublishedAt, Attempt: d.msg.Attempt}, 0
+	}
+}
+
 func (e *engine) requeue(locked []*delivery) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.urgent = true
-	e.locked -= len(locked)
 	for _, d := range locked {
+		if !d.heldBack {
+			e.locked--
+		}
 		e.addFinished(d)
 	}
 }

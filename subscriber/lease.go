@@ -46,6 +46,8 @@ type delivery struct {
 	// mayBeGone means that a missing row does not prove the lease lost: the
 	// handler's transaction or an unanswered flush may have removed it.
 	mayBeGone bool
+	// heldBack means that its release waits for another transaction's lock.
+	heldBack bool
 
 	inHandler, deferred bool
 	early               *verdict // a deferred outcome that came before the handler returned
@@ -157,6 +159,10 @@ func (e *engine) lose(l *lease) {
 func (e *engine) forget(d *delivery) {
 	d.msg, d.verdict = nil, verdict{}
 	e.heldBytes -= d.bytes
+	if d.heldBack {
+		e.locked--
+		e.heldBack--
+	}
 	if e.backlog.Remove(&d.place) {
 		e.lookAgain = true
 	}

@@ -61,7 +61,8 @@ func (e *engine) leaseSize() int {
 	if e.cfg.LeaseSize > 0 {
 		return e.cfg.LeaseSize
 	}
-	size := min(e.prefetch()+(e.cfg.Workers-e.busyWorkers)*e.cfg.BatchSize, maxAdaptiveLease)
+	// Messages that are held back tell nothing of the handler's speed, so leases grow to get past them.
+	size := min(e.prefetch()+(e.cfg.Workers-e.busyWorkers)*e.cfg.BatchSize+e.heldBack, maxAdaptiveLease)
 	return max(size-size%e.cfg.BatchSize, e.cfg.BatchSize)
 }
 
@@ -73,7 +74,7 @@ func (e *engine) hasRoom() bool {
 	prefetch := e.prefetch()
 	available, sidelined := e.backlog.Supply()
 	limit := 2*max(prefetch, maxAdaptiveLease) + e.cfg.Workers*e.cfg.BatchSize + 2*e.cfg.FlushSize
-	return available < prefetch && e.backlog.Held()-sidelined < limit && !e.bytesAreFull()
+	return available < prefetch && e.backlog.Held()-sidelined-e.heldBack < limit && !e.bytesAreFull()
 }
 
 // bytesAreFull leaves a lease at least a third of the memory, so that claims do not dwindle.
