@@ -66,7 +66,9 @@ type Config struct {
 	AsyncAck bool
 
 	// PollInterval is how often an idle subscriber looks for messages that no
-	// notification announced. The default is 1 s.
+	// notification announced. The default is 1 s. It looks at least once a minute,
+	// which is how far ahead it knows of timers. Every fifth interval, idle or not,
+	// it also inspects a part of the queue for messages that a change by hand has hidden.
 	PollInterval time.Duration
 	// ShutdownTimeout bounds the time from the end of the context to the
 	// subscriber's return. Its last fifth is kept for storing outcomes. The default is 20 s.
