@@ -17,6 +17,9 @@ const (
 	minCallTimeout, maxCallTimeout = 3 * time.Second, 10 * time.Second
 	// sweepPolls is how many poll intervals pass between two steps of the sweep.
 	sweepPolls = 5
+	// A subscriber that others beat to the messages leaves a gap between its claims, within these bounds.
+	minYield, maxYield = 5 * time.Millisecond, 250 * time.Millisecond
+	maxRacesLost       = 8
 )
 
 // callTimeout bounds a database call that moves no payloads. It follows the lease,
@@ -32,9 +35,12 @@ type claimer struct {
 	dbCtx context.Context
 	watch *wake.Watch // nil when draining
 
-	last       store.Claimed // with its rows cleared
-	leased     int
-	foundAt    time.Time // when a claim last leased something
+	last    store.Claimed // with its rows cleared
+	leased  int
+	foundAt time.Time // when a claim last leased something
+	// racesLost rises with each empty claim beside other subscribers, and falls with each lease.
+	racesLost  int
+	claimAfter time.Time
 	sweptAt    time.Time
 	woken      bool // a notification ended the last wait
 	toldPaused bool
@@ -42,7 +48,7 @@ type claimer struct {
 
 // run returns when ctx ends or the queue is drained, and with an error only about the schema.
 func (c *claimer) run(ctx context.Context) error {
-	for retry := (backoff.Reconnect{}); c.awaitRoom(ctx); {
+	for retry := (backoff.Reconnect{}); c.yield(ctx) && c.awaitRoom(ctx); {
 		err := c.claim()
 		if err == nil {
 			retry = backoff.Reconnect{}
@@ -109,9 +115,31 @@ func (c *claimer) claim() error {
 	if c.last = claimed; err != nil {
 		return err
 	}
+	c.noteRace(asked)
 	mended, err := c.sweepIfDue()
 	c.last.More = c.last.More || mended
 	return err
+}
+
+// noteRace keeps the subscribers of one queue from all claiming at every notification
+// and due retry, which would make many slower than one.
+func (c *claimer) noteRace(asked time.Time) {
+	switch {
+	case c.last.More || c.leased == 0 && !c.last.Shared:
+		c.racesLost = 0
+	case c.leased > 0:
+		c.racesLost = max(c.racesLost-1, 0)
+	default:
+		c.racesLost = min(c.racesLost+1, maxRacesLost)
+	}
+	if c.claimAfter = (time.Time{}); c.racesLost > 1 {
+		c.claimAfter = asked.Add(backoff.Exponential(minYield, maxYield, c.racesLost-1))
+	}
+}
+
+// yield waits out the gap that noteRace set, and returns false if ctx ends first.
+func (c *claimer) yield(ctx context.Context) bool {
+	return c.claimAfter.IsZero() || backoff.Sleep(ctx, time.Until(c.claimAfter))
 }
 
 // sweepIfDue looks now and then for messages that a change by hand has hidden from claims.

@@ -61,7 +61,7 @@ func (c *claimer) idle(ctx context.Context) (drained bool, err error) {
 		}
 
 		// Where work is likely, asking first would only add a round trip.
-		busy := poll == briskPoll && c.leased > 0 && state != wake.Guarded && !c.cfg.Drain
+		busy := poll == briskPoll && c.leased > 0 && state != wake.Locked && !c.cfg.Drain
 		if busy || c.last.Blocked || !nextDue.IsZero() && time.Now().After(nextDue) {
 			return false, nil
 		}
@@ -74,8 +74,8 @@ func (c *claimer) idle(ctx context.Context) (drained bool, err error) {
 		if err != nil {
 			return false, err
 		}
-		if !glance.Guarded && c.watch != nil {
-			c.watch.Unguarded(asked)
+		if !glance.WakeLocked && c.watch != nil {
+			c.watch.FoundUnlocked(asked)
 		}
 		if glance.Work {
 			return false, nil
@@ -93,14 +93,14 @@ func (c *claimer) pace(ctx context.Context, poll, idleFor time.Duration) (time.D
 	if c.watch != nil {
 		state = c.watch.State()
 	}
-	if state == wake.Open && time.Since(c.foundAt) > quietAfter {
-		state = c.watch.Guard(ctx)
+	if state == wake.Unlocked && time.Since(c.foundAt) > quietAfter {
+		state = c.watch.TryLock(ctx)
 	}
 	wait := c.cfg.PollInterval
 	switch {
 	case c.last.Blocked:
 		wait = blockedPoll
-	case state == wake.Guarded:
+	case state == wake.Locked:
 	case c.cfg.Drain && c.leased > 0:
 		// What is held will be flushed first, which wakes the claimer.
 	case state == wake.Deaf:

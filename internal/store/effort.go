@@ -11,6 +11,8 @@ const (
 	fullEffort = 5000
 	// firstBytes bounds a lease until the link has shown that it carries more.
 	firstBytes = 1 << 20
+	// A lease of smallBytes is not slow because of its size.
+	smallBytes = 64 << 10
 	maxExtra   = 10 * time.Minute
 )
 
@@ -27,16 +29,19 @@ type effort struct {
 type try struct {
 	count, rows, bytes int64
 	timeout, extra     time.Duration
-	began              time.Time
+	// patience is how long it may take and leave time to renew the lease.
+	patience time.Duration
+	began    time.Time
 }
 
 func (e *effort) plan(req Request) try {
+	patience := min(req.Timeout, req.Lease) / 2
 	if e.bytes == (backoff.Size{}) {
-		e.bytes = backoff.SlowStart(firstBytes, req.Timeout/2)
+		e.bytes = backoff.SlowStart(firstBytes, patience)
 	}
 	return try{
 		count: e.rows.Of(int64(req.Count)), rows: e.rows.Of(fullEffort), bytes: e.bytes.Of(req.Bytes),
-		timeout: req.Timeout, extra: e.extra, began: time.Now(),
+		timeout: req.Timeout, extra: e.extra, patience: patience, began: time.Now(),
 	}
 }
 
@@ -51,22 +56,27 @@ func (e *effort) record(t try, leased bool, arrived []Row, err error) {
 		}
 	}
 	switch {
-	case err == nil && len(arrived) > 0:
-		e.bytes.Succeeded(bytes, took)
-		if took < t.timeout/3 {
-			e.extra = 0
-		}
-		fallthrough
 	case err == nil:
 		e.rows.Succeeded(max(t.rows, t.count), took)
+		if len(arrived) > 1 && bytes > smallBytes && took > t.patience {
+			// It arrived, but with too little of its lease left.
+			e.bytes.TimedOut(2*bytes, t.patience)
+		} else if len(arrived) > 0 {
+			e.bytes.Succeeded(bytes, took)
+		}
+		if bytes > smallBytes && len(arrived) == 1 && took > t.patience {
+			e.extra = min(2*took, maxExtra)
+		} else if len(arrived) > 0 {
+			e.extra = 0
+		}
 	case !backoff.IsTimeout(err):
 	case !leased:
 		e.rows.TimedOut(t.rows, took)
 	case len(arrived) == 0:
 		e.extra = min(2*t.extra+t.timeout, maxExtra)
-		fallthrough
+		e.bytes.TimedOut(smallBytes, min(took, t.patience))
 	default:
-		e.bytes.TimedOut(t.bytes, min(took, t.timeout/2))
+		e.bytes.TimedOut(max(bytes, smallBytes), min(took, t.patience))
 	}
 }
 

@@ -12,9 +12,9 @@ import (
 type Glance struct {
 	// Work is whether a claim could find something.
 	Work bool
-	// Guarded is whether some subscriber holds the wake-up lock, so that publishers notify.
-	Guarded bool
-	NextDue time.Time
+	// WakeLocked is whether some subscriber holds the wake-up lock, so that publishers notify.
+	WakeLocked bool
+	NextDue    time.Time
 }
 
 // Poll looks for work with one read-only statement.
@@ -25,7 +25,7 @@ func (q *Queue) Poll(ctx context.Context) (Glance, error) {
 		next    pgtype.Text
 	)
 	rows, began := q.effort.rows.Of(fullEffort), time.Now()
-	err := q.db.send(ctx, call{sql: q.sql.poll, args: []any{q.name, q.cursor, rows}, scan: into(&glance.Work, &nextDue, &glance.Guarded, &next)})
+	err := q.db.send(ctx, call{sql: q.sql.poll, args: []any{q.name, q.cursor, rows}, scan: into(&glance.Work, &nextDue, &glance.WakeLocked, &next)})
 	if q.effort.recordRead(rows, began, err); err != nil {
 		return Glance{}, fmt.Errorf("poll for messages: %w", err)
 	}
@@ -82,6 +82,7 @@ func (q *Queue) HasBacklog(ctx context.Context, timeout time.Duration) (left, pa
 	}
 }
 
+// sweepStep inspects no keys for a drain.
 func (q *Queue) sweepStep(ctx context.Context, from sweepPosition, rows, keys int64) (s swept, err error) {
 	var (
 		stray     pgtype.Int8

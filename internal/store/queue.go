@@ -37,14 +37,14 @@ func (db *DB) Open(queue string) (*Queue, error) {
 	render := db.schema.Render
 	// A nil slice is sent as null.
 	return &Queue{db: db, name: queue, sql: statements{
-		leaseBatch: render(`SELECT more, blocked, waiting, next_due_us, next_cursor FROM @schema@._lease_batch($1, $2, $3, $4, $5, $6, $7,
+		leaseBatch: render(`SELECT more, blocked, waiting, shared, next_due_us, next_cursor FROM @schema@._lease_batch($1, $2, $3, $4, $5, $6, $7,
 			coalesce($8::bigint[], '{}'), coalesce($9::bigint[], '{}'), coalesce($10::text[], '{}'), $11)`),
 		leaseOne:  render(`SELECT * FROM @schema@._lease_one($1, $2, $3, $4, coalesce($5::bigint[], '{}'))`),
 		readLease: render(`SELECT * FROM @schema@._read_lease($1, $2)`),
 		release:   render(`SELECT FROM @schema@._release_lease($1, $2)`),
 		poll:      render(`SELECT * FROM @schema@._poll($1, $2, $3)`),
 		sweep: render(`SELECT s.next_start, k.last_key, s.backlog, s.paused, s.stray, s.stuck_keys || k.stuck_keys
-			FROM @schema@._sweep($1, $2, $3, $4) s, @schema@._sweep_keys($1, $5, $6) k`),
+			FROM @schema@._sweep($1, $2, $3, $4, $6 = 0) s, @schema@._sweep_keys($1, $5, $6) k`),
 		mend:       render(`SELECT @schema@._mend($1, $2, $3, $4)`),
 		ack:        render(`SELECT ARRAY(SELECT * FROM @schema@._ack($1, $2, $3, $4))`),
 		ackOrAbort: render(`SELECT FROM @schema@._ack_or_abort(convert_from($1::bytea, 'UTF8'), $2::bigint, $3::bigint)`),

@@ -89,22 +89,22 @@ type State int
 const (
 	// Deaf means that there is no LISTEN connection, so only polling finds messages.
 	Deaf State = iota
-	// Open means that publishers do not notify, and the lock is worth a try.
-	Open
+	// Unlocked means that publishers do not notify, and the lock is worth a try.
+	Unlocked
 	// Lingering means that the lock was released a moment ago, and is to be left free.
 	Lingering
-	// Guarded means that this or another process holds the lock.
-	Guarded
+	// Locked means that this or another process holds the lock.
+	Locked
 )
 
 // State costs no statement.
 func (w *Watch) State() State { return w.session.state(w.queue) }
 
-// Guard tries for the lock, and returns Open if a publisher's transaction keeps it out.
-func (w *Watch) Guard(ctx context.Context) State {
+// TryLock tries for the lock, and returns Unlocked if a publisher's transaction keeps it out.
+func (w *Watch) TryLock(ctx context.Context) State {
 	w.session.request(ctx, w.queue)
 	return w.State()
 }
 
-// Unguarded reports that a poll begun at the given time found nobody holding the lock.
-func (w *Watch) Unguarded(at time.Time) { w.session.unlocked(w.queue, at) }
+// FoundUnlocked reports that a poll begun at the given time found nobody holding the lock.
+func (w *Watch) FoundUnlocked(at time.Time) { w.session.unlocked(w.queue, at) }

@@ -80,11 +80,11 @@ func (s *session) state(queue string) State {
 	case !s.listening:
 		return Deaf
 	case !lock.lockedAt.IsZero():
-		return Guarded
+		return Locked
 	case time.Now().Before(lock.lingerUntil):
 		return Lingering
 	}
-	return Open
+	return Unlocked
 }
 
 // requestPatience keeps a LISTEN connection that has gone silent from holding up polling.

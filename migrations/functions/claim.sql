@@ -14,6 +14,7 @@ CREATE OR REPLACE FUNCTION @schema@._lease_batch(
     OUT blocked boolean, -- messages were passed over, as their keys are in other leases
     OUT parked boolean,  -- messages were parked
     OUT waiting boolean, -- a waiting key is due
+    OUT shared boolean,  -- another subscriber has a lease
     OUT next_due_us bigint,
     OUT next_cursor text
 ) LANGUAGE plpgsql @pinned@ SET lock_timeout = '10s' SET datestyle = 'ISO' AS $$
@@ -28,6 +29,7 @@ DECLARE
     fresh      @schema@._candidates;
     returned   record;
     batch      @schema@._candidates;
+    freed      boolean := false;
     from_runs  boolean := false;
     served     text[] := '{}';
 BEGIN
@@ -48,13 +50,14 @@ BEGIN
     reader := scan.reader;
     fresh := scan.fresh;
     more := scan.more;
+    shared := state.shared;
     blocked := false;
     parked := false;
 
     -- Keep each key's order.
     IF scan.keyed AND (state.contended OR state.keys_wait OR stalled <> '{}') THEN
-        SELECT k.seqs, k.keys, k.sizes, least(reader.seq, k.first_blocked), k.first_blocked IS NOT NULL, k.parked
-        INTO fresh.seqs, fresh.keys, fresh.sizes, reader.seq, blocked, parked
+        SELECT k.seqs, k.keys, k.sizes, least(reader.seq, k.first_blocked), k.first_blocked IS NOT NULL, k.parked, k.freed
+        INTO fresh.seqs, fresh.keys, fresh.sizes, reader.seq, blocked, parked, freed
         FROM @schema@._hold_back_keys(q, c, fresh, moment, state.contended, mine || ended, stalled) k;
         more := more AND (parked OR NOT blocked OR fresh.seqs <> '{}');
     END IF;
@@ -105,7 +108,7 @@ BEGIN
 
     -- Prepare the next claim.
     c := @schema@._plan_parking(c, moment, look_ahead, more, batch.seqs <> '{}', parked, blocked, c.seq > was_at);
-    more := more OR look_ahead AND NOT state.paused;
+    more := more OR freed OR look_ahead AND NOT state.paused;
     c.leases_at := least(state.expiry, moment);
     -- The margin covers a step of the clock that is too small for _is_valid to see.
     c.keys_at := least(state.key_due, moment - interval '5 seconds');

@@ -5,16 +5,18 @@ CREATE OR REPLACE FUNCTION @schema@._queue_state(
     q text, c @schema@._scan_cursor, moment timestamptz, mine bigint[], ended bigint[],
     OUT paused boolean, OUT timer_due timestamptz, OUT key_due timestamptz,
     OUT keys_wait boolean, -- some key waits, for however long
-    OUT contended boolean, -- another subscriber's lease holds keys
+    OUT shared boolean,    -- another subscriber has a lease
+    OUT contended boolean, -- and it holds keys
     OUT expiry timestamptz, OUT expired bigint[]
 ) LANGUAGE plpgsql STABLE AS $$
 BEGIN
     SELECT EXISTS (SELECT FROM @schema@.paused_queues p WHERE p.queue = q), due.timer_at, due.key_at,
            coalesce((SELECT true FROM @schema@.waiting_keys w WHERE w.queue = q AND w.due_at >= c.keys_at ORDER BY w.due_at LIMIT 1), false),
            held.*
-    INTO paused, timer_due, key_due, keys_wait, contended, expiry, expired
+    INTO paused, timer_due, key_due, keys_wait, shared, contended, expiry, expired
     FROM @schema@._first_due(q, c, moment) due, (
-        SELECT coalesce(bool_or(l.key_hashes IS NOT NULL AND l.token <> ALL (mine || ended)), false), min(l.expires_at),
+        SELECT coalesce(bool_or(l.token <> ALL (mine || ended)), false),
+               coalesce(bool_or(l.key_hashes IS NOT NULL AND l.token <> ALL (mine || ended)), false), min(l.expires_at),
                -- An ended lease with parked rows is checked like an expired one:
                -- if a crash undid its deletes, no scan would find them again.
                array_agg(l.token) FILTER (
@@ -89,7 +91,8 @@ $$;
 -- subscriber's lease are blocked: left for a later scan, unless patience has run out.
 CREATE OR REPLACE FUNCTION @schema@._hold_back_keys(
     q text, c @schema@._scan_cursor, fresh @schema@._candidates, moment timestamptz, contended boolean, own bigint[], stalled text[],
-    OUT seqs bigint[], OUT keys text[], OUT sizes integer[], OUT first_blocked bigint, OUT parked boolean
+    OUT seqs bigint[], OUT keys text[], OUT sizes integer[], OUT first_blocked bigint, OUT parked boolean,
+    OUT freed boolean -- a key turned out to wait for nothing, and is due
 ) LANGUAGE plpgsql AS $$
 DECLARE
     busy    text[] := CASE WHEN contended THEN @schema@._leased_keys(q, fresh.keys, c.leases_at, own) ELSE '{}' END;
@@ -99,6 +102,7 @@ BEGIN
     SELECT p.stopped || busy, p.parked INTO stopped, moved
     FROM @schema@._park(q, fresh.seqs, fresh.keys, CASE WHEN c.parking = 'impatient' THEN stalled || busy ELSE stalled END, moment) p;
     parked := moved <> '{}';
+    freed := parked AND @schema@._free_keys(q, moved, moment);
     IF parked AND busy <> '{}' THEN
         -- Whoever holds these keys must learn that they wait.
         PERFORM @schema@._wake(ARRAY[q], 'auto');

@@ -52,7 +52,6 @@ BEGIN
         ON CONFLICT ON CONSTRAINT waiting_keys_pkey DO UPDATE SET from_seq = excluded.from_seq WHERE excluded.from_seq < w.from_seq
     )
     SELECT ARRAY(SELECT h.key FROM heads h) INTO parked;
-    PERFORM @schema@._free_keys(q, parked, moment);
 END
 $$;
 
@@ -136,10 +135,12 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION @schema@._free_keys(q text, keys text[], moment timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+-- Makes those of the keys due that wait in vain, and reports whether there were any.
+CREATE OR REPLACE FUNCTION @schema@._free_keys(q text, keys text[], moment timestamptz) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE @schema@.waiting_keys w SET due_at = moment
     WHERE w.key = ANY (ARRAY(SELECT @schema@._waiting_in_vain(q, keys))) AND w.queue || '' = q;
+    RETURN FOUND;
 END
 $$;
 

@@ -4,7 +4,7 @@
 -- or retry is due, and whether some subscriber holds the wake-up lock. It moves
 -- the cursor past what others have delivered, so that no poll reads that twice.
 CREATE OR REPLACE FUNCTION @schema@._poll(
-    q text, c @schema@._scan_cursor, max_rows integer, OUT work boolean, OUT next_due_us bigint, OUT guarded boolean, OUT next_cursor text
+    q text, c @schema@._scan_cursor, max_rows integer, OUT work boolean, OUT next_due_us bigint, OUT wake_locked boolean, OUT next_cursor text
 ) LANGUAGE plpgsql @pinned@ SET datestyle = 'ISO' AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
@@ -15,7 +15,7 @@ BEGIN
         RAISE read_only_sql_transaction USING MESSAGE = 'the server is read-only; connect to the primary';
     END IF;
     -- Before the read: what was published without a notification has then committed.
-    guarded := NOT pg_try_advisory_xact_lock_shared(@schema@._wake_lock(q));
+    wake_locked := NOT pg_try_advisory_xact_lock_shared(@schema@._wake_lock(q));
     top := @schema@._last_seq();
     work := NOT @schema@._is_valid(c) OR c.seq > top + 1;
     IF NOT work THEN
@@ -30,11 +30,28 @@ BEGIN
 END
 $$;
 
+-- Whether a message is leased, or a retry is pending: the quick signs of a backlog.
+CREATE OR REPLACE FUNCTION @schema@._is_busy(q text, c @schema@._scan_cursor) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM (
+            SELECT w.key FROM @schema@.waiting_keys w WHERE w.queue = q AND w.due_at >= c.keys_at AND w.due_at < 'infinity'
+            ORDER BY w.due_at LIMIT 1) w
+        WHERE NOT EXISTS (SELECT FROM @schema@._waiting_in_vain(q, ARRAY[w.key COLLATE "default"]))
+        UNION ALL SELECT FROM (
+            SELECT m.returned_by FROM @schema@.messages m
+            WHERE m.queue = q AND m.due_at BETWEEN c.timer_at AND statement_timestamp() + interval '1 minute' ORDER BY m.due_at LIMIT 1) m
+        WHERE m.returned_by IS NOT NULL
+        UNION ALL SELECT FROM @schema@.leases l, @schema@._find(q, l.seqs) WHERE l.queue = q AND l.expires_at >= c.leases_at);
+END
+$$;
+
 -- Inspects the next max_rows of the queue's messages from seq `start`, whatever the
 -- cursor says. A null start begins a round, and a null next_start ends it.
 -- Only a change by hand leaves messages that no claim would find; _mend sets that right.
 CREATE OR REPLACE FUNCTION @schema@._sweep(
     q text, c @schema@._scan_cursor, start bigint, max_rows integer,
+    draining boolean,     -- only backlog matters, so stop at the first sign of it
     OUT next_start bigint,
     OUT backlog boolean,  -- there is something besides timers that are not due, and keys that a dead letter holds
     OUT paused boolean,
@@ -50,7 +67,11 @@ BEGIN
     IF row_security_active(messages) THEN
         PERFORM @schema@._refuse_hidden_rows(q);
     END IF;
-    backlog := false;
+    paused := EXISTS (SELECT FROM @schema@.paused_queues p WHERE p.queue = q);
+    backlog := draining AND @schema@._is_busy(q, c);
+    IF backlog THEN
+        RETURN;
+    END IF;
     IF start IS NULL THEN
         start := coalesce((@schema@._stored_cursor(q, false)).low_water, 0);
         -- Rows may have been copied in below the mark. Looking there is cheap while few dead rows are about.
@@ -58,25 +79,16 @@ BEGIN
            AND pg_stat_get_dead_tuples(messages) < least(40 * max_rows, 10000) THEN
             start := coalesce((SELECT m.seq FROM @schema@.messages m WHERE m.queue = q AND m.seq < start ORDER BY m.seq LIMIT 1), start);
         END IF;
-        -- So may a redriven message that held its key.
-        backlog := EXISTS (
-            SELECT FROM @schema@.waiting_keys w WHERE w.queue = q AND w.due_at >= c.keys_at AND w.due_at <= statement_timestamp()
-            UNION ALL SELECT FROM @schema@.leases l, @schema@._find(q, l.seqs) WHERE l.queue = q AND l.expires_at >= c.leases_at AND l.has_parked
-            UNION ALL SELECT FROM (
-                SELECT w.from_seq FROM @schema@.waiting_keys w
-                WHERE w.queue = q AND w.due_at > statement_timestamp() AND w.due_at < 'infinity' ORDER BY w.due_at LIMIT 1) w
-            WHERE w.from_seq < start);
     END IF;
     start := @schema@._next_row(q, start, top, max_rows);
     upto := least(top, start + 20 * max_rows);
 
-    SELECT count(*), max(r.seq) + 1, EXISTS (SELECT FROM @schema@.paused_queues p WHERE p.queue = q),
-           backlog OR coalesce(bool_or(r.pending AND (r.key_due = 'infinity') IS NOT TRUE), false),
+    SELECT count(*), max(r.seq) + 1, coalesce(bool_or(r.pending AND (r.key_due = 'infinity') IS NOT TRUE), false),
            min(r.seq) FILTER (WHERE NOT r.parked AND NOT r.leased AND r.passed),
            ARRAY(SELECT DISTINCT k FROM unnest(array_agg(r.key) FILTER (
                WHERE r.parked AND NOT r.leased AND (r.key_due >= c.keys_at AND r.from_seq <= r.seq) IS NOT TRUE)) k)
            || ARRAY(SELECT @schema@._waiting_in_vain(q, array_agg(DISTINCT r.key) FILTER (WHERE r.parked)))
-    INTO seen, next_start, paused, backlog, stray, stuck_keys
+    INTO seen, next_start, backlog, stray, stuck_keys
     FROM (
         SELECT m.seq, m.key, m.parked, w.due_at AS key_due, w.from_seq,
                m.due_at IS NULL OR m.due_at <= statement_timestamp() OR m.returned_by IS NOT NULL AS pending,

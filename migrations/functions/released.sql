@@ -50,7 +50,7 @@ CREATE OR REPLACE FUNCTION @schema@._peek(
 ) LANGUAGE plpgsql @pinned@ AS $$
 BEGIN
     -- Only a claim moves this cursor, so one is asked for when the poll had far to go.
-    SELECT p.work OR (p.next_cursor::@schema@._scan_cursor).seq - (SELECT f.seq FROM @schema@._scan_start(c) f) > 1000, p.next_due_us, p.guarded
+    SELECT p.work OR (p.next_cursor::@schema@._scan_cursor).seq - (SELECT f.seq FROM @schema@._scan_start(c) f) > 1000, p.next_due_us, p.wake_locked
     INTO work, next_due_us, guarded FROM @schema@._poll(q, @schema@._upgrade_cursor(c), 5000) p;
 END
 $$;
@@ -61,7 +61,7 @@ DECLARE
     start bigint;
 BEGIN
     LOOP
-        SELECT s.next_start, s.backlog, s.paused INTO start, found_any, paused FROM @schema@._sweep(q, c, start, 5000) s;
+        SELECT s.next_start, s.backlog, s.paused INTO start, found_any, paused FROM @schema@._sweep(q, c, start, 5000, true) s;
         EXIT WHEN found_any OR start IS NULL;
     END LOOP;
 END
@@ -81,8 +81,8 @@ DECLARE
 BEGIN
     restarted := NOT @schema@._is_valid(n) OR n.seq > @schema@._last_seq() + 1;
     n.parking := CASE WHEN look_ahead THEN 'look ahead' WHEN impatient THEN 'impatient' WHEN max_scan > max_count THEN 'eager' ELSE 'patient' END;
-    SELECT * INTO more, blocked, parking, waiting, next_due_us, result
-    FROM @schema@._lease_batch(q, n, lease_token, lease_us, max_count, max_bytes, 5000, mine, ended, stalled, '');
+    SELECT b.more, b.blocked, b.parked, b.waiting, b.next_due_us, b.next_cursor INTO more, blocked, parking, waiting, next_due_us, result
+    FROM @schema@._lease_batch(q, n, lease_token, lease_us, max_count, max_bytes, 5000, mine, ended, stalled, '') b;
     n := result::@schema@._scan_cursor;
     SELECT restarted OR n.epoch IS DISTINCT FROM epoch, n.seq, n.next_seq - 1,
            format('1:%s:%s', n.xmax, array_to_string(n.open_xids, ',')), n.next_xid::text::bigint,
