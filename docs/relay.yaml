@@ -42,8 +42,10 @@ routes:
     concurrency: 4       # most writes in flight
     max_bytes: 16MiB     # most payload bytes in memory
     lease: 15s           # how soon the messages of a dead relay come back
-    max_attempts: 10     # failures that make a dead letter
+    max_attempts: 10     # failures that make a dead letter; an outage's do not count
     retry_first: 1s      # the wait doubles from here...
     retry_limit: 5m      # ...up to here
+    # give_up_after: 24h # dead-letter what still fails then, even in an outage
+    trust_refusals: false # dead-letter each refusal, even if all are refused
     hold_keys: false     # whether a dead letter's key waits for it
     # decrypt_keys_file: /run/secrets/keys
