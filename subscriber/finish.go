@@ -53,7 +53,7 @@ func (e *engine) judge(policy breaker.Policy, began time.Time, batch []*delivery
 func (w *worker) finish(took time.Duration) {
 	w.busyWorkers--
 	w.timeHandler(took, len(w.batch))
-	judged, worked := len(w.verdicts) > 0, false
+	judged, worked, recovered := len(w.verdicts) > 0, false, false
 	var unfinished map[string]bool // keys with a message in this batch that has not succeeded
 	for i, d := range w.batch {
 		d.inHandler = false
@@ -61,7 +61,7 @@ func (w *worker) finish(took time.Duration) {
 		if judged {
 			v = w.verdicts[i]
 		}
-		worked = worked || !d.deferred
+		worked, recovered = worked || !d.deferred, recovered || d.history.Failures > 0
 		if v.outcome == Succeeded && d.early != nil {
 			v, d.deferred = *d.early, false
 		}
@@ -82,7 +82,7 @@ func (w *worker) finish(took time.Duration) {
 		}
 	}
 	if worked && !judged {
-		w.breaker.Succeeded(breaker.Call{Began: w.began, Ended: w.began.Add(took)})
+		w.breaker.Succeeded(breaker.Call{Began: w.began, Ended: w.began.Add(took), Recovered: recovered})
 	}
 	w.followBreaker()
 }

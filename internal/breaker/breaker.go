@@ -16,7 +16,9 @@ type Breaker struct {
 	mu sync.Mutex
 	// The latest times at which a call with a success began and ended.
 	workBegan, workEnded time.Time
-	refusals             refusals
+	// closedAt is when the breaker last went from open to closed.
+	closedAt time.Time
+	refusals refusals
 	outage
 }
 
@@ -46,11 +48,12 @@ func (b *Breaker) Succeeded(call Call) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.succeeded(call)
-	b.refusals.succeeded(call)
+	b.refusals.breakRun(call)
 }
 
 func (b *Breaker) succeeded(call Call) {
 	b.workBegan, b.workEnded = later(b.workBegan, call.Began), later(b.workEnded, call.Ended)
+	b.refusals.succeeded(call)
 	if b.trouble != nil {
 		b.close(call.Ended)
 	}
@@ -58,6 +61,9 @@ func (b *Breaker) succeeded(call Call) {
 
 func (b *Breaker) close(now time.Time) {
 	if !now.Before(b.holdUntil) {
+		if b.open {
+			b.closedAt = later(b.closedAt, now)
+		}
 		b.outage = outage{}
 	}
 }
@@ -86,13 +92,15 @@ func (b *Breaker) Judge(policy Policy, call Call, tries []Try) {
 	for i := range tries {
 		if t := &tries[i]; t.Err != nil {
 			t.failure = Classify(t.Err)
+		} else if t.Failures > 0 {
+			call.Recovered = true
 		}
 	}
-	b.record(policy, call, tries)
+	closedAt := b.record(policy, call, tries)
 	var dueBy time.Time
 	for i := range tries {
 		if t := &tries[i]; t.Err != nil {
-			if policy.decide(t, call.Ended); t.Fate == Postponed {
+			if policy.decide(t, call, closedAt); t.Fate == Postponed {
 				dueBy = later(dueBy, call.Ended.Add(t.Delay))
 			}
 		}
@@ -104,10 +112,11 @@ func (b *Breaker) Judge(policy Policy, call Call, tries []Try) {
 	}
 }
 
-func (b *Breaker) record(policy Policy, call Call, tries []Try) {
+// record returns when the breaker last closed before the call ended.
+func (b *Breaker) record(policy Policy, call Call, tries []Try) (closedAt time.Time) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	sawTrouble := b.trouble != nil
+	sawTrouble, closedAt := b.trouble != nil, b.closedAt
 	for i := range tries {
 		if tries[i].Err == nil {
 			b.succeeded(call)
@@ -124,12 +133,16 @@ func (b *Breaker) record(policy Policy, call Call, tries []Try) {
 	for i := range tries {
 		switch t := &tries[i]; {
 		case t.Err == nil:
+		case t.outdated(call, closedAt):
 		case t.failure.Class == Unavailable && t.failure.Wait > 0:
 			b.holdUntil, b.open = later(b.holdUntil, call.Ended.Add(min(t.failure.Wait, maxDelay))), true
 			result.held = true
 			fallthrough
 		case !t.proven:
 			b.trip(t)
+			if t.failure.Class != Refused {
+				b.refusals.excused = later(b.refusals.excused, call.Ended.Add(storeLag))
+			}
 			result.failed, result.untried = true, result.untried || t.Failures == 0
 			if policy.givesUp(t, call.Ended) {
 				result.gaveUp = true
@@ -145,6 +158,7 @@ func (b *Breaker) record(policy Policy, call Call, tries []Try) {
 	} else if b.open && call.Probe != (Probe{}) {
 		b.probed(call, result)
 	}
+	return closedAt
 }
 
 // proves reports whether a failure is known to be about its message. For a

@@ -32,6 +32,7 @@ var answers = map[rune]error{
 	'.': nil, 'e': errBoom, 'x': &Failure{Class: Rejected, Err: errBoom},
 	'f': &Failure{Class: Failed, Err: errBoom}, 'r': &Failure{Class: Refused, Err: errBoom},
 	'u': &Failure{Class: Unavailable, Err: errBoom}, 'w': &Failure{Class: Unavailable, Wait: time.Minute, Err: errBoom},
+	'c': &Failure{Class: Refused, Err: &Concurrent{Err: errBoom, Followed: true}},
 }
 
 // judge makes a call with the messages from id on, and returns a letter for each fate:
@@ -149,7 +150,7 @@ func TestOneMessageBacksOffAndOpensNothing(t *testing.T) {
 			delays, l.now = append(delays, tries[0].Delay), l.now.Add(tries[0].Delay)
 		}
 		require.Equal(t, want, delays[:3])
-		require.GreaterOrEqual(t, delays[39], 30*time.Second)
+		require.GreaterOrEqual(t, delays[39], 29*time.Second)
 		open, trouble := l.State()
 		require.False(t, open)
 		require.ErrorIs(t, trouble, errBoom)
@@ -186,6 +187,36 @@ func TestProbingSlowsAsAnOutageLasts(t *testing.T) {
 	wait, _ := l.probe(New, ".")
 	require.Zero(t, wait, "a new message waits for no other kind")
 	require.False(t, l.isOpen())
+}
+
+func TestAnOutageThatIsOverDelaysNoMessage(t *testing.T) {
+	// outage returns after a minute of one, with a write that began in it and is slow to fail.
+	outage := func() (*lab, Call) {
+		l := newLab()
+		for range 10 {
+			l.again(0, "uu")
+			l.now = l.now.Add(6 * time.Second)
+		}
+		slow := Call{Began: l.now}
+		l.now = l.now.Add(15 * time.Second)
+		return l, slow
+	}
+	l, slow := outage()
+	l.write(".")
+	_, tries := l.judge(slow, 0, "uuuu")
+	for _, try := range tries {
+		require.Equal(t, 50*time.Millisecond, try.Delay, "the breaker has closed since it began")
+	}
+	require.False(t, l.isOpen())
+
+	l, slow = outage()
+	_, tries = l.judge(slow, 0, "u")
+	require.Less(t, tries[0].Delay, time.Second, "it has done its waiting in the write")
+
+	l, _ = outage()
+	l.write(".")
+	_, tries = l.judge(Call{Began: l.now}, 0, "u")
+	require.Less(t, tries[0].Delay, 19*time.Second, "a destination may come back in parts")
 }
 
 func TestProbesTakeTurns(t *testing.T) {

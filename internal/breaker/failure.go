@@ -6,7 +6,8 @@
 //     sink's failure does only if the destination is known to work: something has
 //     succeeded since the message last failed or, the first time, since its write began.
 //   - A sink's refusal is final at once, unless it is part of a run of nothing but
-//     refusals. Then it is final when it is repeated after a success.
+//     refusals. Then it is final when it is repeated after a success. Few are final
+//     that no success has followed.
 //   - A failure that does not count postpones its message. When that has happened
 //     to two messages with no success between them, the circuit breaker opens.
 //   - While it is open, only probes are tried. They take turns between new and
@@ -75,6 +76,18 @@ func Classify(err error) Failure {
 	return Failure{Class: Counted, Err: err}
 }
 
+// Concurrent wraps a refusal from a sink whose requests run side by side, so that
+// its place in the batch says nothing about when it came.
+type Concurrent struct {
+	Err error
+	// Followed means that a request begun after the refusal succeeded.
+	Followed bool
+}
+
+func (c *Concurrent) Error() string { return c.Err.Error() }
+
+func (c *Concurrent) Unwrap() error { return c.Err }
+
 // Outage is the trouble of a sink that answers, but takes nothing.
 type Outage struct {
 	Err error
@@ -136,4 +149,6 @@ type Call struct {
 	Began, Ended time.Time
 	// Probe is zero unless the call was one.
 	Probe Probe
+	// Recovered means that a message that had failed succeeded. [Breaker.Judge] finds that out itself.
+	Recovered bool
 }

@@ -20,6 +20,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/postern-outbox/postern/internal/breaker"
 	"github.com/postern-outbox/postern/relay"
 	"github.com/postern-outbox/postern/relay/internal/ordered"
 )
@@ -77,6 +78,7 @@ func (s *Sink) Write(ctx context.Context, batch []relay.Message) []error {
 	starting, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	var requests sync.WaitGroup
+	spans := make([]span, len(batch))
 	for _, lane := range lanes(batch) {
 		select {
 		case s.slots <- struct{}{}:
@@ -88,7 +90,9 @@ func (s *Sink) Write(ctx context.Context, batch []relay.Message) []error {
 			defer func() { <-s.slots }()
 			for _, i := range lane {
 				if outcomes[i] = notStarted(starting); outcomes[i] == nil {
+					spans[i].began = time.Now()
 					outcomes[i] = s.deliver(ctx, target, &batch[i])
+					spans[i].ended = time.Now()
 				}
 				if ordered.IsUnavailable(outcomes[i]) {
 					stop(outcomes[i])
@@ -100,7 +104,26 @@ func (s *Sink) Write(ctx context.Context, batch []relay.Message) []error {
 		})
 	}
 	requests.Wait()
+	markRefusals(outcomes, spans)
 	return outcomes
+}
+
+// span is when a message was being posted.
+type span struct{ began, ended time.Time }
+
+// markRefusals tells the circuit breaker which refusals a success followed, as the batch's order does not.
+func markRefusals(outcomes []error, spans []span) {
+	var worked time.Time
+	for i, err := range outcomes {
+		if err == nil && spans[i].began.After(worked) {
+			worked = spans[i].began
+		}
+	}
+	for i, err := range outcomes {
+		if _, refused := errors.AsType[*relay.RejectedError](err); refused {
+			outcomes[i] = &breaker.Concurrent{Err: err, Followed: worked.After(spans[i].ended)}
+		}
+	}
 }
 
 // notStarted returns the outcome of a message that is too late to start, or nil.
