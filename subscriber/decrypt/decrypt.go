@@ -1,6 +1,6 @@
 // Package decrypt opens the payloads that a key ring sealed, before a handler sees them.
 //
-// A message whose key the ring lacks pauses the subscriber and spends no attempt.
+// A message whose key the ring lacks is postponed, and spends no attempt.
 // One that does not decrypt goes to the dead letters, where it stays sealed. One
 // that was never sealed passes through.
 package decrypt
