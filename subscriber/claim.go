@@ -18,8 +18,8 @@ const (
 	// sweepPolls is how many poll intervals pass between two steps of the sweep.
 	sweepPolls = 5
 	// A subscriber that others beat to the messages leaves a gap between its claims, within these bounds.
-	minYield, maxYield = 5 * time.Millisecond, 250 * time.Millisecond
-	maxRacesLost       = 8
+	minYield, maxYield = 5 * time.Millisecond, 500 * time.Millisecond
+	maxRacesLost       = 9
 )
 
 // callTimeout bounds a database call that moves no payloads. It follows the lease,
@@ -38,7 +38,7 @@ type claimer struct {
 	last    store.Claimed // with its rows cleared
 	leased  int
 	foundAt time.Time // when a claim last leased something
-	// racesLost rises with each empty claim beside other subscribers, and falls with each lease.
+	// racesLost rises with each crowded claim, and falls with each other.
 	racesLost  int
 	claimAfter time.Time
 	sweptAt    time.Time
@@ -125,12 +125,12 @@ func (c *claimer) claim() error {
 // and due retry, which would make many slower than one.
 func (c *claimer) noteRace(asked time.Time) {
 	switch {
-	case c.last.More || c.leased == 0 && !c.last.Shared:
-		c.racesLost = 0
-	case c.leased > 0:
+	case c.last.Crowded && !c.last.More:
+		c.racesLost = min(c.racesLost+1, maxRacesLost)
+	case c.leased > 0 && !c.last.More:
 		c.racesLost = max(c.racesLost-1, 0)
 	default:
-		c.racesLost = min(c.racesLost+1, maxRacesLost)
+		c.racesLost = 0
 	}
 	if c.claimAfter = (time.Time{}); c.racesLost > 1 {
 		c.claimAfter = asked.Add(backoff.Exponential(minYield, maxYield, c.racesLost-1))

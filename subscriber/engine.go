@@ -144,7 +144,7 @@ func outlast(ctx context.Context, grace time.Duration) (context.Context, context
 func (e *engine) awaitSchema(ctx context.Context, db *store.DB) error {
 	for retry := (backoff.Reconnect{}); ; {
 		brief, cancel := context.WithTimeout(ctx, e.callTimeout())
-		err := db.Ready(brief, e.cfg.Queue)
+		err := db.Ready(brief)
 		cancel()
 		switch {
 		case ctx.Err() != nil:

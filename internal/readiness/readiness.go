@@ -86,6 +86,19 @@ func (s State) CheckVersion(name schema.Name) error {
 	return nil
 }
 
+// CheckSchema is the part of [State.Check] that reads no rows.
+func (s State) CheckSchema(name schema.Name) error {
+	switch err := s.CheckVersion(name); {
+	case err != nil:
+		return err
+	case s.Renamed:
+		return fmt.Errorf("schema %q was renamed, and its functions still use the old name: %w", name, ErrNotMigrated)
+	case s.Disordered:
+		return fmt.Errorf("sequence message_order of schema %q is set to cache, cycle or count down, which breaks the order of messages: %w", name, ErrNotMigrated)
+	}
+	return nil
+}
+
 // Scope says how much a check covers. The zero value is a quick look at every queue.
 type Scope struct {
 	// Queue narrows the check to what a subscriber of that queue depends on.
@@ -116,13 +129,9 @@ func Check(ctx context.Context, db Querier, name schema.Name, scope Scope) error
 // which [NeedsOperator] holds, or why it could not tell. Its cost does not grow
 // with the number of queues, messages or deleted rows.
 func (s State) Check(ctx context.Context, db Querier, name schema.Name, scope Scope) error {
-	switch err := s.CheckVersion(name); {
-	case err != nil:
+	s.Disordered = s.Disordered && !scope.AnyOrder
+	if err := s.CheckSchema(name); err != nil {
 		return err
-	case s.Renamed:
-		return fmt.Errorf("schema %q was renamed, and its functions still use the old name: %w", name, ErrNotMigrated)
-	case s.Disordered && !scope.AnyOrder:
-		return fmt.Errorf("sequence message_order of schema %q is set to cache, cycle or count down, which breaks the order of messages: %w", name, ErrNotMigrated)
 	}
 	pages := quickPages
 	if scope.Deep {

@@ -46,8 +46,8 @@ const (
 // Claimed is a lease, possibly empty, and what the claim saw of the queue. The
 // results of _lease_batch explain the flags.
 type Claimed struct {
-	Rows                           []Row // by seq; the next claim reuses the slice
-	More, Blocked, Waiting, Shared bool
+	Rows                            []Row // by seq; the next claim reuses the slice
+	More, Blocked, Waiting, Crowded bool
 	// Single means that the ended leases were not removed, and must be named again.
 	Single bool
 	// Extra is how much longer the lease is than was asked, for a message that takes long to arrive.
@@ -127,7 +127,7 @@ func (q *Queue) claimBatch(ctx context.Context, req Request) (Claimed, error) {
 			req.Mine, req.Ended, req.Stalled, string(req.Only),
 		},
 		scan: func(rows pgx.Rows) error {
-			err := rows.Scan(&claimed.More, &claimed.Blocked, &claimed.Waiting, &claimed.Shared, &nextDue, &next)
+			err := rows.Scan(&claimed.More, &claimed.Blocked, &claimed.Waiting, &claimed.Crowded, &nextDue, &next)
 			claimed.NextDue = fromNow(nextDue)
 			return err
 		},

@@ -51,13 +51,16 @@ func NewDB(pool *pgxpool.Pool, name schema.Name) *DB {
 	return &DB{pool: pool, schema: name}
 }
 
-// Ready returns nil if a subscriber of the queue can start.
-func (db *DB) Ready(ctx context.Context, queue string) error {
+// Ready returns nil if the schema suits this binary. A subscriber's first claim checks its queue's rows.
+func (db *DB) Ready(ctx context.Context) error {
 	pool := db.pool
 	if !db.poolIsUsable() {
 		pool = db.reservePool()
 	}
-	err := readiness.Check(ctx, pool, db.schema, readiness.Scope{Queue: queue})
+	state, err := readiness.Read(ctx, pool, db.schema)
+	if err == nil {
+		err = state.CheckSchema(db.schema)
+	}
 	if err != nil && !NeedsOperator(err) {
 		db.distrust(pool, err)
 	}

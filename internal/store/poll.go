@@ -36,6 +36,9 @@ func (q *Queue) Poll(ctx context.Context) (Glance, error) {
 // A background sweep costs the same however long the queue is, and takes longer to get round a long one.
 const sweepRows, sweepKeys = 250, 50
 
+// A drain waits for its sweep, which therefore takes large steps.
+const drainRows = 10 * fullEffort
+
 // sweepPosition is how far a round of the sweep has got. The zero value starts one.
 type sweepPosition struct {
 	seq pgtype.Int8
@@ -65,7 +68,7 @@ func (q *Queue) Sweep(ctx context.Context) (mended bool, err error) {
 func (q *Queue) HasBacklog(ctx context.Context, timeout time.Duration) (left, paused bool, err error) {
 	for whole := !q.backlog.seq.Valid; ; {
 		step, cancel := context.WithTimeout(ctx, timeout)
-		s, err := q.sweepStep(step, q.backlog, fullEffort, 0)
+		s, err := q.sweepStep(step, q.backlog, drainRows, 0)
 		cancel()
 		if err != nil {
 			return false, false, fmt.Errorf("look for remaining messages: %w", err)

@@ -14,11 +14,12 @@ CREATE OR REPLACE FUNCTION @schema@._lease_batch(
     OUT blocked boolean, -- messages were passed over, as their keys are in other leases
     OUT parked boolean,  -- messages were parked
     OUT waiting boolean, -- a waiting key is due
-    OUT shared boolean,  -- another subscriber has a lease
+    OUT crowded boolean, -- beside other subscribers, it found nothing or had to wait for the queue lock
     OUT next_due_us bigint,
     OUT next_cursor text
 ) LANGUAGE plpgsql @pinned@ SET lock_timeout = '10s' SET datestyle = 'ISO' AS $$
 DECLARE
+    asked      timestamptz := clock_timestamp();
     moment     timestamptz := @schema@._lock_queue(q);
     top        bigint := @schema@._last_seq();
     was_at     bigint := c.seq;
@@ -50,7 +51,6 @@ BEGIN
     reader := scan.reader;
     fresh := scan.fresh;
     more := scan.more;
-    shared := state.shared;
     blocked := false;
     parked := false;
 
@@ -72,7 +72,7 @@ BEGIN
         served := returned.served;
         from_runs := returned.from_runs;
         more := more OR returned.more;
-        blocked := blocked OR returned.crowded;
+        blocked := blocked OR returned.overflow;
         batch := ROW((returned.due).seqs || fresh.seqs, (returned.due).keys || fresh.keys, (returned.due).sizes || fresh.sizes);
     END IF;
 
@@ -120,6 +120,7 @@ BEGIN
         PERFORM @schema@._save_cursor(q, c, max_rows);
     END IF;
     next_cursor := c::text;
+    crowded := state.shared AND (batch.seqs = '{}' OR moment - asked > interval '2 milliseconds');
     IF NOT state.paused THEN
         next_due_us := @schema@._microseconds(CASE WHEN least(state.timer_due, state.key_due) <= moment
             THEN @schema@._due_after(q, moment) ELSE least(state.timer_due, state.key_due) END - clock_timestamp());

@@ -123,11 +123,11 @@ $$;
 
 -- Up to `most` due messages within max_bytes, shared between timers and the parked
 -- messages of due keys, and the cursor past those timers. served lists the keys
--- that were asked, and crowded means that not all due keys were looked at.
+-- that were asked, and overflow means that not all due keys were looked at.
 CREATE OR REPLACE FUNCTION @schema@._due_messages(
     q text, INOUT c @schema@._scan_cursor, moment timestamptz, most integer, max_bytes bigint,
     timer_due timestamptz, key_due timestamptz, ended bigint[], stalled text[],
-    OUT due @schema@._candidates, OUT served text[], OUT from_runs boolean, OUT more boolean, OUT crowded boolean
+    OUT due @schema@._candidates, OUT served text[], OUT from_runs boolean, OUT more boolean, OUT overflow boolean
 ) LANGUAGE plpgsql AS $$
 DECLARE
     -- An odd place, or the only one, goes to whichever has been due for longer.
@@ -138,9 +138,9 @@ BEGIN
     due := ROW('{}', '{}', '{}')::@schema@._candidates;
     served := '{}';
     more := key_due <= moment AND for_keys = 0;
-    crowded := false;
+    overflow := false;
     IF key_due <= moment AND for_keys > 0 THEN
-        SELECT r.seqs, r.keys, r.sizes, r.served, r.more, r.crowded INTO due.seqs, due.keys, due.sizes, served, more, crowded
+        SELECT r.seqs, r.keys, r.sizes, r.served, r.more, r.crowded INTO due.seqs, due.keys, due.sizes, served, more, overflow
         FROM @schema@._due_runs(q, for_keys, moment, c.keys_at, c.leases_at, ended, stalled) r;
         kept := @schema@._fitting(due.sizes, CASE WHEN timer_due <= moment THEN max_bytes / 2 ELSE max_bytes END);
         more := more OR kept < cardinality(due.seqs);

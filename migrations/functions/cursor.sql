@@ -28,9 +28,10 @@ DECLARE
     c       @schema@._scan_cursor := (@schema@._stored_cursor(q, false)).c;
     epoch   integer := @schema@._epoch();
     top     bigint := @schema@._last_seq();
-    highest bigint := (SELECT m.seq FROM @schema@.messages m WHERE m.queue = q AND m.seq > top ORDER BY m.seq DESC LIMIT 1);
 BEGIN
-    IF highest > top AND highest > @schema@._last_seq() THEN
+    -- The server may not be the one that the subscriber started on.
+    PERFORM @schema@._refuse_hidden_rows(q);
+    IF @schema@._sequence_behind(q, 128) THEN
         RAISE object_not_in_prerequisite_state USING MESSAGE = format(
             'the sequence %I.message_order lags behind the messages, as after a move by logical replication; run postern migrate up', @name@);
     END IF;

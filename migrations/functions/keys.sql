@@ -7,13 +7,18 @@
 CREATE OR REPLACE FUNCTION @schema@._leased_keys(q text, keys text[], since timestamptz, ignored bigint[])
 RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
-    candidates bigint[] := ARRAY(
-        SELECT u.seq FROM (
-            SELECT unnest(l.seqs) AS seq, unnest(l.key_hashes) AS hash FROM @schema@.leases l
-            WHERE l.queue = q AND l.expires_at >= since AND l.key_hashes IS NOT NULL AND l.token <> ALL (ignored)) u
-        WHERE (u.hash IN (SELECT hashtext(unnest(keys) COLLATE "C"))) IS TRUE ORDER BY u.seq);
+    -- A lease also lists its deleted messages. A key's last is the likeliest to be left, so one probe mostly settles it.
+    hashes integer[] := ARRAY(
+        SELECT listed.hash FROM (
+            SELECT u.hash, array_agg(u.seq ORDER BY u.seq DESC) AS seqs FROM (
+                SELECT unnest(l.seqs) AS seq, unnest(l.key_hashes) AS hash FROM @schema@.leases l
+                WHERE l.queue = q AND l.expires_at >= since AND l.key_hashes IS NOT NULL AND l.token <> ALL (ignored)) u
+            WHERE (u.hash IN (SELECT hashtext(unnest(keys) COLLATE "C"))) IS TRUE GROUP BY u.hash) listed
+        WHERE (SELECT true FROM unnest(listed.seqs) AS s(seq)
+               WHERE (SELECT true FROM @schema@.messages m WHERE m.queue = q AND m.seq = s.seq) LIMIT 1));
 BEGIN
-    RETURN ARRAY(SELECT DISTINCT m.key FROM @schema@._find(q, candidates) m);
+    -- In the rare case that two keys share a hash, one waits for the other's lease.
+    RETURN ARRAY(SELECT DISTINCT k FROM unnest(keys) k WHERE (hashtext(k COLLATE "C") IN (SELECT unnest(hashes))) IS TRUE);
 END
 $$;
 
@@ -86,7 +91,11 @@ BEGIN
         WHERE w.key = ANY (busy) AND w.queue || '' = q AND w.due_at + interval '0' < moment;
     END IF;
     SELECT coalesce(array_agg(r.seq), '{}'), array_agg(w.key), array_agg(r.size) INTO seqs, keys, sizes
-    FROM @schema@.waiting_keys w, @schema@._parked_run(q, w.key, w.from_seq, most / greatest(cardinality(served), 1)) r
+    FROM @schema@.waiting_keys w, LATERAL (
+        -- A key that has just failed may well fail again, and each message leased behind it then costs an update.
+        SELECT least(most / greatest(cardinality(served), 1),
+                     (SELECT 8 FROM @schema@.messages m WHERE m.queue = q AND m.seq = w.from_seq AND m.failures > 0)) AS length OFFSET 0
+    ) run, @schema@._parked_run(q, w.key, w.from_seq, run.length) r
     WHERE w.key = ANY (served) AND w.queue || '' = q;
 END
 $$;
