@@ -177,7 +177,7 @@ func (e *engine) finishShutdown(dbCtx context.Context, schemaGone bool) (handler
 	handlersDone = true
 	for outOfTime := e.handlerCtx.Done(); ; {
 		e.mu.Lock()
-		// What is held back is left to the expiry of its lease.
+		// What is held back is left to dropLeases.
 		held, running := e.backlog.Held()-e.heldBack, e.backlog.Running()
 		handlersDone = handlersDone && !e.cutShort
 		e.mu.Unlock()

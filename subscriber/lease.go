@@ -227,16 +227,24 @@ func (e *engine) renew(ctx context.Context, tokens, isolated []int64) error {
 func (e *engine) dropLeases(ctx context.Context) {
 	e.mu.Lock()
 	ended := e.ended
-	for _, l := range e.leases {
+	var heldBack []int64
+	for token, l := range e.leases {
 		l.expiry.Stop()
+		if e.heldBack > 0 && e.backlog.Held() == e.heldBack {
+			heldBack = append(heldBack, token)
+		}
 	}
 	e.mu.Unlock()
-	if len(ended) == 0 {
-		return
-	}
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
-	if err := e.queue.End(ctx, ended); err != nil {
-		e.cfg.Logger.Debug("finished leases are left to expire", "error", err)
+	var err error
+	if len(ended) > 0 {
+		err = e.queue.End(ctx, ended)
+	}
+	for _, token := range heldBack {
+		err = cmp.Or(err, e.queue.Release(ctx, token))
+	}
+	if err != nil {
+		e.cfg.Logger.Debug("leases are left to expire", "error", err)
 	}
 }

@@ -84,3 +84,18 @@ func TestHandlerThatSucceedsAsItsContextEndsIsNoTimeout(t *testing.T) {
 		})
 	}
 }
+
+func TestMessageThatIsHeldBackDoesNotWaitOutAStoppedSubscribersLease(t *testing.T) {
+	r := newRig(t)
+	const publish = `SELECT @schema@.publish('jobs', '', id => 'a', key => 'k', dedup_key => 'd')`
+	r.exec(publish)
+	duplicate := r.publishOpen("")
+	_, err := duplicate.Exec(t.Context(), r.schema.Render(publish))
+	require.NoError(t, err)
+	first := r.start(subscriber.Config{Handler: succeed, Lease: never})
+	r.until(`SELECT held_since IS NOT NULL FROM @schema@.messages`)
+	require.NoError(t, first.stop())
+
+	require.NoError(t, duplicate.Commit(t.Context()))
+	require.Equal(t, []string{"a"}, r.start(subscriber.Config{Handler: succeed}).await(subscriber.Succeeded, 1))
+}

@@ -79,7 +79,7 @@ type Row struct {
 // next claim gives it back.
 func (q *Queue) Claim(ctx context.Context, req Request) (claimed Claimed, err error) {
 	if err := q.releaseUnread(ctx, req.Timeout); err != nil {
-		return Claimed{}, fmt.Errorf("give back a lease: %w", err)
+		return Claimed{}, err
 	}
 	if req.Woken && len(req.Mine) == 0 && req.Only != ReturnedMessages && q.singleOdds.worthTrying() {
 		claimed, err = q.claimSingle(ctx, req)
@@ -102,7 +102,7 @@ func (q *Queue) releaseUnread(ctx context.Context, timeout time.Duration) error 
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	err := q.db.send(ctx, begin, call{sql: q.sql.release, args: []any{q.name, q.unread}}, commit)
+	err := q.Release(ctx, q.unread)
 	if err == nil || backoff.IsTimeout(err) || sqlState(err) == pgerrcode.LockNotAvailable {
 		q.unread = 0
 	}

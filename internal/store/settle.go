@@ -87,3 +87,11 @@ func (q *Queue) End(ctx context.Context, tokens []int64) error {
 	}
 	return nil
 }
+
+// Release gives back a whole lease, none of whose messages is in a handler.
+func (q *Queue) Release(ctx context.Context, token int64) error {
+	if err := q.db.send(ctx, begin, call{sql: q.sql.release, args: []any{q.name, token}}, commit); err != nil {
+		return fmt.Errorf("give back a lease: %w", err)
+	}
+	return nil
+}

@@ -132,7 +132,8 @@ BEGIN
 END
 $$;
 
--- Gives back a lease whose messages never reached their subscriber, at no cost to them.
+-- Gives back a lease whose messages no handler has, at no cost to them. If some are
+-- locked, it expires in a second instead, and claims keep trying them from then on.
 CREATE OR REPLACE FUNCTION @schema@._release_lease(q text, lease_token bigint) RETURNS void LANGUAGE plpgsql @pinned@ SET lock_timeout = '10s' AS $$
 DECLARE
     moment timestamptz := @schema@._lock_queue(q);
@@ -143,6 +144,8 @@ BEGIN
     END IF;
     IF (@schema@._return(q, lease_token, seqs, array_fill('release'::text, ARRAY[cardinality(seqs)]), NULL, NULL)).locked = '{}' THEN
         DELETE FROM @schema@.leases l WHERE l.token = lease_token;
+    ELSE
+        UPDATE @schema@.leases l SET expires_at = moment + interval '1 second' WHERE l.token = lease_token;
     END IF;
 END
 $$;

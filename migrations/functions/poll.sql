@@ -31,7 +31,7 @@ END
 $$;
 
 -- Whether a message is leased, or a retry is pending: the quick signs of a backlog.
-CREATE OR REPLACE FUNCTION @schema@._is_busy(q text, c @schema@._scan_cursor) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION @schema@._in_progress(q text, c @schema@._scan_cursor) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (
         SELECT FROM (
@@ -68,7 +68,7 @@ BEGIN
         PERFORM @schema@._refuse_hidden_rows(q);
     END IF;
     paused := EXISTS (SELECT FROM @schema@.paused_queues p WHERE p.queue = q);
-    backlog := draining AND @schema@._is_busy(q, c);
+    backlog := draining AND @schema@._in_progress(q, c);
     IF backlog THEN
         RETURN;
     END IF;
