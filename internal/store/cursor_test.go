@@ -145,6 +145,22 @@ func TestCursorStartsOverWhenSeqsMayRepeat(t *testing.T) {
 	}
 }
 
+func TestLeasesDoNotOutliveATruncation(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, testenv.Pool(t))
+	f.fill(2, "key = 'k'")
+	require.Len(t, f.claim(Request{Count: 2}).Rows, 2)
+	stale := f.token
+	f.giveBack(stale, Retry, time.Hour, 2)
+	f.exec(`TRUNCATE @schema@.messages RESTART IDENTITY`)
+	f.fill(3, "key = 'k'")
+
+	deleted, err := f.queue.Ack(t.Context(), []int64{1}, []int64{stale}, true)
+	require.NoError(t, err)
+	require.Empty(t, deleted, "the seq belongs to another message")
+	require.Equal(t, []string{"1", "2", "3"}, f.deliver())
+}
+
 func TestClaimTakesOnlyTheSourceAskedFor(t *testing.T) {
 	t.Parallel()
 	f := asleep(t, testenv.Pool(t))

@@ -36,8 +36,8 @@ CREATE OR REPLACE FUNCTION @schema@._find(q text, seqs bigint[]) RETURNS TABLE (
     WHERE w.seqs[width_bucket(m.seq, w.seqs)] = m.seq
 $$;
 
--- Extends leases and returns those that still exist. If suspects is set, those
--- messages are about to run, and take the blame should their lease expire.
+-- Extends leases and returns those that still exist. suspects, if set, lists the
+-- possible poison messages that are about to run, for _return to find should their lease expire.
 CREATE OR REPLACE FUNCTION @schema@._renew(tokens bigint[], lease_us bigint, suspects bigint[])
 RETURNS SETOF bigint LANGUAGE plpgsql @pinned@ AS $$
 BEGIN
@@ -149,3 +149,17 @@ BEGIN
     END IF;
 END
 $$;
+
+-- After TRUNCATE ... RESTART IDENTITY, new messages get the seqs that old leases list.
+-- They would count as leased, and a late acknowledgement would delete them. Whoever may
+-- truncate the messages may end their leases, so this has its owner's rights.
+CREATE OR REPLACE FUNCTION @schema@._forget_truncated() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    DELETE FROM @schema@.leases;
+    DELETE FROM @schema@.waiting_keys w WHERE isfinite(w.due_at);
+    RETURN NULL;
+END
+$$;
+
+CREATE OR REPLACE TRIGGER truncated AFTER TRUNCATE ON @schema@.messages EXECUTE FUNCTION @schema@._forget_truncated();
