@@ -15,6 +15,7 @@ import (
 
 	"github.com/postern-outbox/postern/broker"
 	"github.com/postern-outbox/postern/internal/schema"
+	"github.com/postern-outbox/postern/internal/store"
 	"github.com/postern-outbox/postern/outbox"
 	"github.com/postern-outbox/postern/subscriber"
 	"github.com/postern-outbox/postern/test/testenv"
@@ -183,7 +184,7 @@ func (r *rig) drain(cfg subscriber.Config) *running {
 func (s *running) await(outcome subscriber.Outcome, n int) (ids []string) {
 	s.t.Helper()
 	for len(ids) < n {
-		if result := receive(s.t, s.results); result.Outcome == outcome {
+		if result := receiveWoken(s.t, s.results); result.Outcome == outcome {
 			ids = append(ids, result.Message.ID)
 		}
 	}
@@ -199,10 +200,21 @@ func offer[T any](c chan<- T, value T) {
 
 func receive[T any](t *testing.T, c <-chan T) T {
 	t.Helper()
+	return receiveWithin(t, c, patience)
+}
+
+// receiveWoken gives up before a sleeping subscriber would look for timers, and so find the message by itself.
+func receiveWoken[T any](t *testing.T, c <-chan T) T {
+	t.Helper()
+	return receiveWithin(t, c, store.DueHorizon*3/4)
+}
+
+func receiveWithin[T any](t *testing.T, c <-chan T, limit time.Duration) T {
+	t.Helper()
 	select {
 	case value := <-c:
 		return value
-	case <-time.After(patience):
+	case <-time.After(limit):
 		require.FailNow(t, "the awaited event did not come")
 		panic("unreachable")
 	}

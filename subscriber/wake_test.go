@@ -58,13 +58,13 @@ func TestNoMessageWaitsForTheSlowPoll(t *testing.T) {
 		}
 		publishers.Wait()
 		for range burst {
-			receive(t, arrived)
+			receiveWoken(t, arrived)
 		}
 		// Lands the next publish anywhere in the subscribers' way to sleep.
 		time.Sleep(time.Duration(random.IntN(150)) * time.Millisecond)
 		if open != nil {
 			require.NoError(t, open.Commit(t.Context()))
-			require.Equal(t, "long", receive(t, arrived))
+			require.Equal(t, "long", receiveWoken(t, arrived))
 		}
 	}
 }
