@@ -45,6 +45,8 @@ type QueueStatus struct {
 	// destination's answer, so escape it for wherever it is shown.
 	LastError      string
 	SinceLastError time.Duration
+	// LastFailedID is the id of the message that had that failure.
+	LastFailedID string
 }
 
 // Count is a number of messages.
@@ -81,7 +83,7 @@ func (b *Broker) Status(ctx context.Context, queues ...string) (Status, error) {
 	for _, q := range found {
 		status.Queues = append(status.Queues, QueueStatus{
 			Queue: q.Queue, Paused: q.Paused, OldestReadyAge: q.OldestReadyAge, OldestAge: q.OldestAge,
-			FailingFor: q.FailingFor, LastError: q.LastError, SinceLastError: q.SinceLastError,
+			FailingFor: q.FailingFor, LastError: q.LastError, LastFailedID: q.LastFailedID, SinceLastError: q.SinceLastError,
 			Ready: Count(q.Ready), Leased: Count(q.Leased), Scheduled: Count(q.Scheduled),
 			Retrying: Count(q.Retrying), Blocked: Count(q.Blocked), Dead: Count(q.Dead),
 		})

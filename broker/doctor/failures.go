@@ -21,12 +21,12 @@ func (e *exam) checkLongFailures(queues []broker.QueueStatus) {
 			continue
 		}
 		e.report(Problem, "failing", q.Queue, fmt.Sprintf("Queue %q %s.%s", q.Queue, failingFor(q), lastError(q)),
-			"Mend the cause; delivery then goes on by itself.\n"+e.setAsideAdvice(q.Queue))
+			"Mend the cause; delivery then goes on by itself.\n"+e.setAsideAdvice(q))
 	}
 }
 
-func (e *exam) setAsideAdvice(queue string) string {
-	return "To set one message aside as a dead letter: " + e.command("dead add", queue) + " ID"
+func (e *exam) setAsideAdvice(q broker.QueueStatus) string {
+	return fmt.Sprintf("The message that failed last has the id %q. To set one message aside as a dead letter: %s ID", q.LastFailedID, e.command("dead add", q.Queue))
 }
 
 func failingFor(q broker.QueueStatus) string {
@@ -54,7 +54,7 @@ func (e *exam) checkOrphanedKeys(ctx context.Context) error {
 		}
 		e.report(Problem, "orphaned-keys", queue,
 			fmt.Sprintf("Queue %q has keys that are held although their dead letter is gone, as after a DELETE by hand:%s", queue, list(keys)),
-			"Start a subscriber or relay of this version, which frees them. To delete dead letters and free their keys at once: "+e.command("dead purge", queue)+" ID")
+			"A running subscriber or relay frees them by itself; start one if there is none. To delete dead letters and free their keys at once: "+e.command("dead purge", queue)+" ID")
 	}
 	return err
 }
@@ -105,7 +105,7 @@ func (e *exam) checkKeys(ctx context.Context, q broker.QueueStatus) error {
 		}
 		lines[i] = fmt.Sprintf("%.100q waits %v for %s", k.Key, seconds(k.Seconds), why)
 	}
-	severity, fix := Warning, "Mend what makes these messages fail. Other keys are not held up."
+	severity, fix := Warning, "Mend what makes these messages fail. A key that waits holds up no other."
 	if keys[0].Held {
 		severity = Problem
 		fix = "A held key waits until its dead letter is redriven or purged. Mend the cause, then: " + e.command("dead redrive", q.Queue)

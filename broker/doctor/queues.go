@@ -98,8 +98,8 @@ func (e *exam) explainWait(q broker.QueueStatus, before, after admin.Glimpse, mo
 	switch {
 	case !moved && after.Postponed && (q.SinceLastError < maxProbeGap || q.OldestReadyAge <= e.MaxWait):
 		e.report(Problem, "stalled", q.Queue,
-			fmt.Sprintf("Queue %q %s. Nothing is delivered: its destination is down, misconfigured or failing.%s", q.Queue, failingFor(q), lastError(q)),
-			mendDestination+"\n"+e.setAsideAdvice(q.Queue))
+			fmt.Sprintf("Queue %q %s. Nothing is delivered: its destination is down, misconfigured or failing, or takes none of the messages that are left.%s", q.Queue, failingFor(q), lastError(q)),
+			mendDestination+"\n"+e.setAsideAdvice(q))
 	case q.OldestReadyAge <= e.MaxWait: // its failures spend attempts, and may yet pass
 	case moved:
 		e.report(Warning, "backlog", q.Queue, waiting+". It is being drained, but has fallen behind.",

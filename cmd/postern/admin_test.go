@@ -74,7 +74,7 @@ func TestAFailingMessageShowsAndIsSetAside(t *testing.T) {
 	c.Age("orders", 2*time.Hour)
 	table := c.ok("status")
 	require.Regexp(t, `(?m)^orders +0 +0 +0 +2 +0 +0 +2h0m +no$`, table)
-	require.Regexp(t, `failing for 2h0m\. The last error, \w+ ago: 500: \\x1b\[2J\\nbroken\n`, table)
+	require.Regexp(t, `failing for 2h0m\. The last error, of message "[^"]+", \w+ ago: 500: \\x1b\[2J\\nbroken\n`, table)
 	var status view.Status
 	require.NoError(t, json.Unmarshal([]byte(c.ok("status", "--json")), &status))
 	require.Equal(t, "500: \x1b[2J\nbroken", status.Queues[0].LastError)

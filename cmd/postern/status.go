@@ -109,8 +109,8 @@ func printStatus(out io.Writer, status broker.Status, watch bool) error {
 	}
 	for _, q := range status.Queues {
 		if q.LastError != "" {
-			fmt.Fprintf(&page, "Queue %q has been failing for %s. The last error, %s ago: %.300s\n",
-				q.Queue, shortAge(q.FailingFor), shortAge(q.SinceLastError), visible(q.LastError))
+			fmt.Fprintf(&page, "Queue %q has been failing for %s. The last error, of message %q, %s ago: %.300s\n",
+				q.Queue, shortAge(q.FailingFor), q.LastFailedID, shortAge(q.SinceLastError), visible(q.LastError))
 		}
 	}
 	if estimates {

@@ -39,7 +39,7 @@ func (s *Sink) Warnings() (warnings []string) {
 	if certain {
 		slices.Sort(names)
 		warnings = append(warnings, fmt.Sprintf(`the URL's query has %s, which the sink sends to the webhook and does not apply: `+
-			`put the sink's settings after "#", as in https://host/path#%s=...`, strings.Join(slices.Compact(names), ", "), names[0]))
+			`put the sink's settings after "#", as in https://host/path#%s=..., and replace any secret that was sent`, strings.Join(slices.Compact(names), ", "), names[0]))
 	}
 	if found := placeholder.FindStringSubmatch(address); found != nil {
 		warnings = append(warnings, fmt.Sprintf("the URL has {%s}, which is posted as it stands, since a webhook's URL is not a template: "+

@@ -348,7 +348,7 @@ func (r *run) tendDead(random *rand.Rand) error {
 }
 
 // expireLeases lets others end some leases, while their holders go on unaware. It
-// takes the queue's turn, so that no claim sees time run backwards.
+// takes the queue lock, so that no claim sees time run backwards.
 func (r *run) expireLeases(random *rand.Rand) error {
 	ctx := r.t.Context()
 	return pgx.BeginFunc(ctx, r.pool, func(tx pgx.Tx) error {

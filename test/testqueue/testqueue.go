@@ -138,7 +138,7 @@ func (o *Outbox) Age(queue string, d time.Duration) {
 func (o *Outbox) Counts(queue string) broker.QueueStatus {
 	o.t.Helper()
 	q := o.Queue(queue)
-	q.OldestAge, q.OldestReadyAge, q.FailingFor, q.SinceLastError, q.LastError = 0, 0, 0, 0, ""
+	q.OldestAge, q.OldestReadyAge, q.FailingFor, q.SinceLastError, q.LastError, q.LastFailedID = 0, 0, 0, 0, "", ""
 	return q
 }
 

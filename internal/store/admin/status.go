@@ -12,7 +12,7 @@ import (
 type QueueStatus struct {
 	Queue                                                 string
 	Ready, Leased, Scheduled, Retrying, Blocked, Dead     Count
-	LastError                                             string
+	LastError, LastFailedID                               string
 	OldestReadyAge, OldestAge, FailingFor, SinceLastError time.Duration
 	Paused                                                bool
 }
@@ -41,7 +41,7 @@ const (
 		UNION (SELECT queue FROM @schema@.paused_queues ORDER BY queue LIMIT $1::integer)`
 	pausedSQL = `SELECT queue FROM @schema@.paused_queues WHERE queue = ANY ($1::text[])`
 	// lastErrorsSQL probes the primary key once for each queue, and keeps their order.
-	lastErrorsSQL = `SELECT coalesce(m.last_error, ''), greatest(extract(epoch FROM now() - m.failed_at), 0)::float8
+	lastErrorsSQL = `SELECT m.id, coalesce(m.last_error, ''), greatest(extract(epoch FROM now() - m.failed_at), 0)::float8
 		FROM unnest($1::text[], $2::bigint[]) WITH ORDINALITY AS f(queue, seq, n),
 			LATERAL (SELECT * FROM @schema@.messages x WHERE x.queue = f.queue AND x.seq = f.seq OFFSET 0) m ORDER BY f.n`
 )
@@ -125,11 +125,11 @@ func (c census) readLastErrors(ctx context.Context, statuses []QueueStatus, livi
 		return nil
 	}
 	var (
-		text    string
-		seconds float64
+		id, text string
+		seconds  float64
 	)
-	_, err := pgx.ForEachRow(c.tx.query(ctx, lastErrorsSQL, queues, seqs), []any{&text, &seconds}, func() error {
-		failing[0].LastError, failing[0].SinceLastError, failing = text, duration(seconds), failing[1:]
+	_, err := pgx.ForEachRow(c.tx.query(ctx, lastErrorsSQL, queues, seqs), []any{&id, &text, &seconds}, func() error {
+		failing[0].LastFailedID, failing[0].LastError, failing[0].SinceLastError, failing = id, text, duration(seconds), failing[1:]
 		return nil
 	})
 	return err

@@ -30,6 +30,7 @@ type Queue struct {
 	OldestAgeSeconds      float64 `json:"oldest_age_seconds"`
 	FailingSeconds        float64 `json:"failing_seconds"`
 	LastError             string  `json:"last_error"`
+	LastFailedID          string  `json:"last_failed_id"`
 	LastErrorAgeSeconds   float64 `json:"last_error_age_seconds"`
 	// Estimated names the counts that are estimates.
 	Estimated []string `json:"estimated"`
@@ -49,7 +50,7 @@ func OfStatus(s broker.Status) Status {
 		queue := Queue{
 			Queue: q.Queue, Paused: q.Paused, OldestReadyAgeSeconds: q.OldestReadyAge.Seconds(),
 			OldestAgeSeconds: q.OldestAge.Seconds(), FailingSeconds: q.FailingFor.Seconds(),
-			LastError: q.LastError, LastErrorAgeSeconds: q.SinceLastError.Seconds(),
+			LastError: q.LastError, LastFailedID: q.LastFailedID, LastErrorAgeSeconds: q.SinceLastError.Seconds(),
 			Ready: count("ready", q.Ready), Leased: count("leased", q.Leased), Scheduled: count("scheduled", q.Scheduled),
 			Retrying: count("retrying", q.Retrying), Blocked: count("blocked", q.Blocked), Dead: count("dead", q.Dead),
 		}
