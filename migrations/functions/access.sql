@@ -1,12 +1,14 @@
 -- What a subscriber needs beyond its grants, which name neither the sequence nor
 -- the table cursors. These run as the schema's owner, and check their caller.
 
+-- Inside a SECURITY DEFINER function current_user is the owner, so this asks about the session's role.
+CREATE OR REPLACE FUNCTION @schema@._has_table_right(table_name text, privilege text) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT has_table_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user), quote_ident(@name@) || '.' || table_name, privilege)
+$$;
+
 CREATE OR REPLACE FUNCTION @schema@._require_table_right(table_name text, privilege text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    -- Inside a SECURITY DEFINER function, current_user is the owner.
-    caller text := coalesce(nullif(current_setting('role'), 'none'), session_user);
 BEGIN
-    IF NOT has_table_privilege(caller, quote_ident(@name@) || '.' || table_name, privilege) THEN
+    IF NOT @schema@._has_table_right(table_name, privilege) THEN
         RAISE insufficient_privilege USING MESSAGE = format('permission denied for table %s', table_name);
     END IF;
     RETURN true;

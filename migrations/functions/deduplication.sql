@@ -112,10 +112,9 @@ $$;
 CREATE OR REPLACE FUNCTION @schema@._lock_for_cancel(queues text[], wanted text, OUT locked bigint[], OUT leased boolean)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp @pinned@ AS $$
 DECLARE
-    caller name := coalesce(nullif(current_setting('role'), 'none'), session_user);
     target record;
 BEGIN
-    IF NOT has_table_privilege(caller, quote_ident(@name@) || '.messages', 'DELETE') THEN
+    IF NOT @schema@._has_table_right('messages', 'DELETE') THEN
         RETURN;
     END IF;
     locked := '{}';  leased := false;

@@ -13,13 +13,12 @@
 CREATE OR REPLACE FUNCTION @schema@._sequence_behind(q text, pages integer) RETURNS boolean
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp @pinned@ AS $$
 DECLARE
-    caller   name := coalesce(nullif(current_setting('role'), 'none'), session_user);
     page     bigint := current_setting('block_size');
     drawn    bigint := (SELECT s.last_value - (NOT s.is_called)::int FROM @schema@.message_order s);
     relation text;
     ahead    boolean;
 BEGIN
-    IF NOT has_table_privilege(caller, quote_ident(@name@) || '.postern_migrations', 'SELECT') THEN
+    IF NOT @schema@._has_table_right('postern_migrations', 'SELECT') THEN
         RAISE insufficient_privilege USING MESSAGE = 'checking the sequence needs SELECT on table postern_migrations';
     END IF;
     IF q IS NOT NULL THEN
