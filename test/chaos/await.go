@@ -70,7 +70,8 @@ func (r *rig) awaitShrunk(ctx context.Context, b backlog, goal int) error {
 	var left int
 	calmSince, movedAt, recorded := time.Now(), time.Now(), false
 	defer r.publishers.congested.Store(false)
-	for took := time.Duration(0); ctx.Err() == nil; pause(ctx, min(max(10*took, 100*time.Millisecond), time.Second)) {
+	var took time.Duration
+	for ; ctx.Err() == nil; pause(ctx, min(max(10*took, 100*time.Millisecond), time.Second)) {
 		before, asked := left, time.Now()
 		var err error
 		if conn == nil || conn.IsClosed() { // another fault may have taken the server away

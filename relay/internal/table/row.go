@@ -94,7 +94,8 @@ func parseKey(key string) (keyFunc, error) {
 	}
 	return func(m *relay.Message) (string, error) {
 		value, err := jsonfield.Path{Name: name, Unambiguous: true}.Find(m.Payload)
-		text, problem := value.Text(), ""
+		text := value.Text()
+		var problem string
 		switch {
 		case errors.Is(err, jsonfield.ErrAmbiguous):
 			problem = "is given twice, with different values"
