@@ -38,3 +38,14 @@ func TestSizeSettlesUnderTheLimitAndGrowsBack(t *testing.T) {
 	run(time.Hour)
 	require.EqualValues(t, 1, size.Of(full))
 }
+
+func TestSizeGrowsBackAfterATryThatWasCancelledEarly(t *testing.T) {
+	const full = 2000
+	var size backoff.Size
+	size.TimedOut(full, time.Millisecond)
+	for range 300 {
+		n := size.Of(full)
+		size.Succeeded(n, time.Duration(n)*10*time.Microsecond)
+	}
+	require.EqualValues(t, full, size.Of(full))
+}

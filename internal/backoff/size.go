@@ -9,7 +9,13 @@ type Size struct {
 	// limit is how long the last try ran before it timed out. The time limit may
 	// be the server's or a proxy's, so this is the only way to know it.
 	limit time.Duration
+	// stagnant counts the tries in a row that succeeded, but too slowly to let the bound grow.
+	stagnant int
 }
+
+// doubtAfter is how many such tries put the limit in doubt. It may have been
+// lifted, or the try may have been cancelled by hand.
+const doubtAfter = 100
 
 // SlowStart returns a size that begins at bound, and grows only as tries prove
 // quick beside the time limit.
@@ -25,13 +31,17 @@ func (s *Size) Of(full int64) int64 {
 
 // TimedOut records that a try of the given size ran out of time.
 func (s *Size) TimedOut(tried int64, took time.Duration) {
-	s.bound, s.limit = max(s.Of(tried)/4, 1), took
+	s.bound, s.limit, s.stagnant = max(s.Of(tried)/4, 1), took, 0
 }
 
 // Succeeded records a try that ended in time. The bound doubles if a try of
 // twice that size would have ended in time too.
 func (s *Size) Succeeded(tried int64, took time.Duration) {
-	if s.bound > 0 && took < s.limit/3 {
-		s.bound = max(s.bound, 2*tried)
+	switch s.stagnant++; {
+	case s.bound == 0:
+	case took < s.limit/3:
+		s.bound, s.stagnant = max(s.bound, 2*tried), 0
+	case s.stagnant >= doubtAfter:
+		s.limit, s.stagnant = 4*took, 0
 	}
 }
