@@ -48,13 +48,15 @@ func TestStatusCountsEachStateExactly(t *testing.T) {
 	require.Greater(t, orders.OldestAge, orders.FailingFor)
 	require.Greater(t, orders.FailingFor, age)
 	require.Positive(t, age)
+	require.Contains(t, []string{"retrying", "head"}, orders.LastFailedID)
 	require.Less(t, age, time.Since(began), "older messages that are not ready must not count")
 	require.Equal(t, broker.Status{Queues: []broker.QueueStatus{
 		{Queue: "Dead only", Dead: broker.Count{N: 1}},
 		{
 			Queue: "orders", Paused: true, OldestReadyAge: age, Dead: broker.Count{N: 1}, Retrying: broker.Count{N: 2},
 			OldestAge: orders.OldestAge, FailingFor: orders.FailingFor, LastError: "later", SinceLastError: orders.SinceLastError,
-			Blocked: broker.Count{N: 3}, Leased: broker.Count{N: 4}, Scheduled: broker.Count{N: 5}, Ready: broker.Count{N: 6},
+			LastFailedID: orders.LastFailedID,
+			Blocked:      broker.Count{N: 3}, Leased: broker.Count{N: 4}, Scheduled: broker.Count{N: 5}, Ready: broker.Count{N: 6},
 		},
 		{Queue: "paused only", Paused: true},
 	}}, status)
