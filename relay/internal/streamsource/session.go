@@ -119,6 +119,7 @@ func (sr *reader) openSession(ctx context.Context) error {
 		}
 	}
 	w.size = w.batchSize * (sr.config.Concurrency + 1)
+	w.maxPending = info.Config.MaxAckPending
 
 	s := &session{
 		conn: conn, info: info, inbox: conn.NewInbox() + ".",

@@ -53,6 +53,22 @@ type window struct {
 	// attempts only while others succeed, so a window full of it and its key's
 	// later messages would otherwise never move again.
 	stretch bool
+	// maxPending is the consumer's limit on unacknowledged messages, if it is positive.
+	maxPending int
+	// failed is set by a failure, and cleared by the stretch that follows it.
+	failed bool
+}
+
+// tryStretch allows one more fetch, and reports whether it did. The last quarter of
+// what may be held goes at one fetch per failure: a failing message needs a success
+// between any two of its attempts, and could get none if that room were used up first.
+func (w *window) tryStretch() bool {
+	low := w.bytes >= w.maxBytes*3/2 || w.maxPending > 0 && w.count >= w.maxPending*3/4
+	if w.stretch || low && !w.failed || w.hasUntried() {
+		return false
+	}
+	w.stretch, w.failed = true, false
+	return true
 }
 
 // add takes a delivery in, unless it repeats one that is held.

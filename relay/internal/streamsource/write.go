@@ -38,8 +38,7 @@ func (sr *reader) dispatch(ctx context.Context, wake *alarm) {
 		}
 		if batch == nil {
 			wake.by(next)
-			if failing := !next.IsZero(); failing && !sr.window.stretch && !sr.window.hasUntried() {
-				sr.window.stretch = true
+			if failing := !next.IsZero(); failing && sr.window.tryStretch() {
 				wake.by(now)
 			}
 			return
@@ -175,9 +174,11 @@ func (sr *reader) settle(result writeResult) {
 			counts.Retried++
 			d.history.Attempts++
 			d.failedAt(result.call.Ended)
+			sr.window.failed = true
 		case breaker.Postponed:
 			counts.Postponed++
 			d.failedAt(result.call.Ended)
+			sr.window.failed = true
 		case breaker.Released:
 		}
 		d.due = now.Add(try.Delay)
